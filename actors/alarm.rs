@@ -1,0 +1,79 @@
+//! An actor's one timer, which the rest of the pool can also set off through a bell.
+
+use std::future::{Pending, pending};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use actix::{Actor, ActorFuture, AsyncContext, Context};
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::clock::{Clock, Time};
+use crate::engine::Bell;
+
+/// Well within what `Instant` and tokio's timer can hold.
+const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
+
+pub(super) struct Alarm {
+    bell: Arc<Bell>,
+    clock: Clock,
+    due: Time,
+    sleep: Pin<Box<Sleep>>,
+}
+
+impl Alarm {
+    pub(super) fn new(bell: Arc<Bell>, clock: Clock) -> Self {
+        Alarm { bell, clock, due: Time::NEVER, sleep: Box::pin(sleep(Duration::ZERO)) }
+    }
+
+    /// Compares instants, because a flooded mailbox can keep tokio's timer from firing.
+    fn is_due(&mut self, cx: &mut task::Context<'_>) -> bool {
+        self.bell.has_rung(cx)
+            || self.due != Time::NEVER && (self.due <= self.clock.now() || self.sleep.as_mut().poll(cx).is_ready())
+    }
+
+    fn set(&mut self, due: Time, cx: &mut task::Context<'_>) {
+        self.due = due;
+        if due != Time::NEVER {
+            self.sleep.as_mut().reset(Instant::now() + due.since(self.clock.now()).min(LONGEST_SLEEP));
+            if due <= self.clock.now() || self.sleep.as_mut().poll(cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
+    }
+}
+
+pub(super) trait Alarmed: Actor<Context = Context<Self>> {
+    fn alarm(&mut self) -> &mut Alarm;
+
+    /// Does whatever is due, and returns when to be called next.
+    fn on_alarm(&mut self, now: Time, ctx: &mut Context<Self>) -> Time;
+
+    /// For `Actor::started`. It also keeps the actor running when no address is left.
+    fn start_alarm(&mut self, ctx: &mut Context<Self>) {
+        self.alarm().bell.ring();
+        ctx.spawn(WithAlarm::<Pending<()>>(pending()));
+    }
+}
+
+/// A future during which the actor's alarm works, even under `ctx.wait`.
+pub(super) struct WithAlarm<F>(pub(super) F);
+
+impl<A: Alarmed, F: Future + Unpin> ActorFuture<A> for WithAlarm<F> {
+    type Output = F::Output;
+
+    fn poll(
+        mut self: Pin<&mut Self>,
+        actor: &mut A,
+        ctx: &mut Context<A>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<F::Output> {
+        if actor.alarm().is_due(cx) {
+            let now = actor.alarm().clock.now();
+            let due = actor.on_alarm(now, ctx);
+            actor.alarm().set(due, cx);
+        }
+        Pin::new(&mut self.0).poll(cx)
+    }
+}

@@ -1,0 +1,162 @@
+//! The Scheduler: the pool address, and the one timer for all deadlines.
+
+use std::convert::identity;
+use std::sync::Arc;
+
+use actix::dev::{MessageResponse, OneshotSender};
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Supervised, WrapFuture};
+use futures_lite::FutureExt;
+use tokio::task::{spawn_blocking, yield_now};
+
+use super::alarm::{Alarm, Alarmed, WithAlarm};
+use crate::clock::Time;
+use crate::engine::{Engine, Mailed};
+use crate::queue::Phase;
+use crate::wire::{Frame, JobRegistry};
+use crate::{DrainTimeout, Error, Job, Stats, Submit};
+
+/// A flooded mailbox would otherwise starve the System's other timers.
+const MESSAGES_BETWEEN_YIELDS: u32 = 64;
+
+/// Decoding a longer frame here could make a deadline late by a millisecond or more.
+const LONGEST_FRAME_DECODED_INLINE: usize = 64 * 1024;
+
+/// The actor behind [`Pool::address`](crate::Pool::address). It takes [`Submit`] and [`Frame`].
+///
+/// It owns the queue and shares it, so that handles admit on their own threads and workers pull
+/// without a message. The queue and the address outlive a restart.
+pub struct Scheduler<S: 'static = ()> {
+    engine: Arc<Engine>,
+    jobs: Arc<JobRegistry<S>>,
+    alarm: Alarm,
+    messages: u32,
+}
+
+impl<S> Scheduler<S> {
+    pub(super) fn new(engine: Arc<Engine>, jobs: JobRegistry<S>) -> Self {
+        let alarm = Alarm::new(engine.scheduler_bell.clone(), engine.clock);
+        Scheduler { engine, jobs: Arc::new(jobs), alarm, messages: 0 }
+    }
+
+    fn count_message(&mut self, ctx: &mut Context<Self>) {
+        self.messages = (self.messages + 1) % MESSAGES_BETWEEN_YIELDS;
+        if self.messages == 0 {
+            ctx.wait(yield_now().into_actor(self));
+        }
+    }
+}
+
+impl<S> Actor for Scheduler<S> {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.start_alarm(ctx);
+    }
+}
+
+impl<S> Supervised for Scheduler<S> {}
+
+impl<S> Alarmed for Scheduler<S> {
+    fn alarm(&mut self) -> &mut Alarm {
+        &mut self.alarm
+    }
+
+    fn on_alarm(&mut self, now: Time, _: &mut Context<Self>) -> Time {
+        self.engine.update(|queue| queue.on_timer(now))
+    }
+}
+
+/// A message on its way to the engine. actix gives out the reply channel only to a response,
+/// and the worker must have that channel, so that the Scheduler keeps no future for each job.
+pub struct Forward<M> {
+    engine: Arc<Engine>,
+    message: M,
+}
+
+impl<J: Job> Handler<Submit<J>> for Scheduler<J::State> {
+    type Result = Forward<Submit<J>>;
+
+    fn handle(&mut self, message: Submit<J>, ctx: &mut Context<Self>) -> Self::Result {
+        self.count_message(ctx);
+        Forward { engine: self.engine.clone(), message }
+    }
+}
+
+impl<J: Job> MessageResponse<Scheduler<J::State>, Submit<J>> for Forward<Submit<J>> {
+    fn handle(
+        self,
+        _: &mut Context<Scheduler<J::State>>,
+        reply: Option<OneshotSender<Result<J::Output, Error<J::Error>>>>,
+    ) {
+        let is_awaited = reply.is_some();
+        self.engine.admit_mailed(self.message, Mailed::new(reply, identity, true), is_awaited);
+    }
+}
+
+impl<S> Handler<Frame> for Scheduler<S> {
+    type Result = Forward<(Frame, Arc<JobRegistry<S>>)>;
+
+    fn handle(&mut self, frame: Frame, ctx: &mut Context<Self>) -> Self::Result {
+        self.count_message(ctx);
+        Forward { engine: self.engine.clone(), message: (frame, self.jobs.clone()) }
+    }
+}
+
+impl<S> MessageResponse<Scheduler<S>, Frame> for Forward<(Frame, Arc<JobRegistry<S>>)> {
+    fn handle(self, ctx: &mut Context<Scheduler<S>>, reply: Option<OneshotSender<Frame>>) {
+        let Forward { engine, message: (frame, jobs) } = self;
+        if frame.as_bytes().len() <= LONGEST_FRAME_DECODED_INLINE {
+            jobs.admit(engine, frame, reply);
+        } else {
+            // The mailbox waits, which keeps messages in order.
+            ctx.wait(WithAlarm(spawn_blocking(move || jobs.admit(engine, frame, reply))).map(|_, _, _| ()));
+        }
+    }
+}
+
+/// A message, so that it also covers the jobs that were mailed before it.
+pub(crate) struct Drain {
+    pub(crate) deadline: Time,
+}
+
+impl Message for Drain {
+    type Result = Result<(), DrainTimeout>;
+}
+
+impl<S> Handler<Drain> for Scheduler<S> {
+    type Result = Forward<Drain>;
+
+    fn handle(&mut self, message: Drain, _: &mut Context<Self>) -> Self::Result {
+        Forward { engine: self.engine.clone(), message }
+    }
+}
+
+impl<S> MessageResponse<Scheduler<S>, Drain> for Forward<Drain> {
+    fn handle(self, _: &mut Context<Scheduler<S>>, reply: Option<OneshotSender<Result<(), DrainTimeout>>>) {
+        let (Forward { engine, message }, Some(mut reply)) = (self, reply) else { return };
+        actix_rt::spawn(async move {
+            let limit = message.deadline.since(engine.clock.now());
+            let idle_or_abandoned = engine.idle().or(reply.closed());
+            let result = tokio::time::timeout(limit, idle_or_abandoned).await.map_err(|_| {
+                let Stats { waiting, running, .. } = Stats::read(&engine);
+                DrainTimeout { waiting, running }
+            });
+            _ = reply.send(result);
+        });
+    }
+}
+
+/// Follows a close through the mailbox: jobs mailed before it are accepted, and none after.
+pub(super) struct Seal;
+
+impl Message for Seal {
+    type Result = ();
+}
+
+impl<S> Handler<Seal> for Scheduler<S> {
+    type Result = ();
+
+    fn handle(&mut self, _: Seal, _: &mut Context<Self>) {
+        self.engine.update(|queue| queue.close(Phase::Draining));
+    }
+}

@@ -1,0 +1,199 @@
+//! The pool through each of its interfaces, and its peers.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use actix::{Actor, Addr, Arbiter, Handler, SyncArbiter, SyncContext};
+use actix_workpool::wire::{Codec, Envelope, Frame, JobRegistry, SubmitEnvelope};
+use actix_workpool::{Pool, Scheduler, Submit};
+use futures_util::FutureExt;
+use ractor::factory::{self, Factory, FactoryArguments, FactoryRef, WorkerId, queues, routing};
+use ractor::{ActorProcessingErr, RpcReplyPort};
+use tokio::sync::oneshot;
+
+use crate::work::Work;
+
+/// One caller thread's way to run a job. It panics on any refusal.
+pub trait Runner: 'static {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static;
+}
+
+/// Default settings, metrics on, and only the capacities raised to hold the loads.
+pub fn start_pool(workers: usize) -> Pool {
+    let builder = Pool::builder().workers(workers).queue_capacity(1 << 20).max_keys(1 << 27);
+    let builder = builder.jobs(JobRegistry::new().register::<Work>("work"));
+    builder.metrics(&prometheus::Registry::new()).start().wait().unwrap()
+}
+
+pub struct PoolSend(pub Pool);
+
+impl Runner for PoolSend {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        self.0.send(Submit::new(work)).map(Result::unwrap)
+    }
+}
+
+pub struct PoolRun(pub Pool);
+
+impl Runner for PoolRun {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        self.0.run(move || work.perform()).map(Result::unwrap)
+    }
+}
+
+/// With a timeout and one of four priorities, as a web handler would submit.
+pub struct PoolOptions(pub Pool);
+
+impl Runner for PoolOptions {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        let submit = Submit::new(work).priority((work.number % 4) as i32).timeout(Duration::from_secs(30));
+        self.0.send(submit).map(Result::unwrap)
+    }
+}
+
+/// Every key is new.
+pub struct PoolKeyed(pub Pool);
+
+impl Runner for PoolKeyed {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        static KEYS: AtomicU64 = AtomicU64::new(0);
+        let key = KEYS.fetch_add(1, Ordering::Relaxed).to_le_bytes();
+        self.0.send(Submit::new(work).idempotency_key(key)).map(Result::unwrap)
+    }
+}
+
+pub struct PoolAddress(pub Addr<Scheduler>);
+
+impl Runner for PoolAddress {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        self.0.send(Submit::new(work)).map(|reply| reply.unwrap().unwrap())
+    }
+}
+
+/// Includes encoding the request and decoding the reply.
+pub struct PoolFrames(pub Addr<Scheduler>);
+
+impl Runner for PoolFrames {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        let request = Frame::encode(&SubmitEnvelope::new(work.number, "work", work).into(), Codec::Cbor).unwrap();
+        self.0.send(request).map(|reply| match reply.unwrap().decode().unwrap() {
+            Envelope::Result { payload, .. } => payload.decode().unwrap(),
+            other => panic!("{other:?}"),
+        })
+    }
+}
+
+/// Runs on the blocking threads of the caller's own runtime.
+pub struct WebBlock;
+
+impl Runner for WebBlock {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        actix_web::web::block(move || work.perform()).map(Result::unwrap)
+    }
+}
+
+#[derive(Clone)]
+pub struct Rayon(Arc<rayon::ThreadPool>);
+
+impl Rayon {
+    pub fn start(workers: usize) -> Self {
+        Rayon(Arc::new(rayon::ThreadPoolBuilder::new().num_threads(workers).build().unwrap()))
+    }
+}
+
+impl Runner for Rayon {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        let (sender, receiver) = oneshot::channel();
+        self.0.spawn(move || _ = sender.send(work.perform()));
+        receiver.map(Result::unwrap)
+    }
+}
+
+pub struct SyncWorker;
+
+impl Actor for SyncWorker {
+    type Context = SyncContext<Self>;
+}
+
+impl Handler<Work> for SyncWorker {
+    type Result = u64;
+
+    fn handle(&mut self, work: Work, _: &mut Self::Context) -> u64 {
+        work.perform()
+    }
+}
+
+/// A `SyncArbiter` forwards its mailbox from the thread that started it. Which thread is best
+/// depends on the load, so both placements are measured.
+pub fn sync_arbiter(workers: usize, on_own_thread: bool) -> impl Fn() -> Addr<SyncWorker> + Send + Sync {
+    let address = OnceLock::new();
+    let start = move || SyncArbiter::start(workers, || SyncWorker);
+    let start_elsewhere = move || {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        Arbiter::new().spawn_fn(move || sender.send(start()).unwrap());
+        receiver.recv().unwrap()
+    };
+    move || address.get_or_init(|| if on_own_thread { start_elsewhere() } else { start() }).clone()
+}
+
+impl Runner for Addr<SyncWorker> {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        self.send(work).map(Result::unwrap)
+    }
+}
+
+type RactorJob = (Work, RpcReplyPort<u64>);
+
+struct RactorWorker;
+
+impl factory::Worker for RactorWorker {
+    type Key = ();
+    type Message = RactorJob;
+    type State = ();
+    type Arguments = ();
+
+    async fn pre_start(&self, _: WorkerId, _: &FactoryRef<(), RactorJob>, (): ()) -> Result<(), ActorProcessingErr> {
+        Ok(())
+    }
+
+    async fn handle(
+        &self,
+        _: WorkerId,
+        _: &FactoryRef<(), RactorJob>,
+        job: factory::Job<(), RactorJob>,
+        (): &mut (),
+    ) -> Result<(), ActorProcessingErr> {
+        let (work, reply) = job.msg;
+        _ = reply.send(work.perform());
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+pub struct Ractor {
+    factory: FactoryRef<(), RactorJob>,
+    _runtime: Arc<tokio::runtime::Runtime>,
+}
+
+impl Ractor {
+    pub fn start(workers: usize) -> Self {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build().unwrap();
+        let arguments = FactoryArguments::builder()
+            .worker_builder(Box::new(factory::worker_builder(|_| (RactorWorker, ()))))
+            .queue(queues::DefaultQueue::default())
+            .router(routing::QueuerRouting::default())
+            .num_initial_workers(workers)
+            .build();
+        let (factory, _) = runtime.block_on(ractor::Actor::spawn(None, Factory::default(), arguments)).unwrap();
+        Ractor { factory, _runtime: Arc::new(runtime) }
+    }
+}
+
+impl Runner for Ractor {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        let (sender, receiver) = oneshot::channel();
+        assert!(self.factory.dispatch((), (work, sender.into())).is_ok());
+        receiver.map(Result::unwrap)
+    }
+}

@@ -1,0 +1,151 @@
+//! Runs contenders in alternating slices, because a machine's speed drifts and only rates from
+//! the same round can be compared.
+
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use actix::System;
+use cpu_time::ProcessTime;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use crate::contenders::Runner;
+use crate::work::Work;
+
+const SLICE: Duration = Duration::from_millis(80);
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub name: &'static str,
+    pub workers: usize,
+    /// Each is like an actix-web worker: a System with the callers as its local tasks.
+    pub threads: usize,
+    pub shape: Shape,
+    pub work: fn(u64) -> Work,
+}
+
+#[derive(Clone, Copy)]
+pub enum Shape {
+    /// So many tasks on each thread, each awaiting one job after another.
+    Callers(u64),
+    /// One task submits so many jobs, and then awaits them all.
+    Burst(u64),
+}
+
+impl Load {
+    /// The jobs in one repetition of the shape.
+    fn unit(&self) -> u64 {
+        let (Shape::Callers(jobs) | Shape::Burst(jobs)) = self.shape;
+        jobs * self.threads as u64
+    }
+
+    async fn drive<R: Runner>(self, runner: &Rc<R>, repetitions: u64) {
+        match self.shape {
+            Shape::Callers(callers) => {
+                let caller = |first: u64| {
+                    let runner = runner.clone();
+                    actix_rt::spawn(async move {
+                        for work in (first..first + repetitions).map(self.work) {
+                            assert_eq!(runner.run(work).await, work.expected());
+                        }
+                    })
+                };
+                for task in (0..callers).map(|index| caller(index * repetitions)).collect::<Vec<_>>() {
+                    task.await.unwrap();
+                }
+            }
+            Shape::Burst(jobs) => {
+                for _ in 0..repetitions {
+                    let replies: Vec<_> = (0..jobs).map(self.work).map(|work| (runner.run(work), work)).collect();
+                    for (reply, work) in replies {
+                        assert_eq!(reply.await, work.expected());
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub jobs_per_second: f64,
+    pub cpu_nanos_per_job: f64,
+}
+
+pub struct Contender {
+    pub name: &'static str,
+    pub samples: Vec<Sample>,
+    unit: u64,
+    repetitions: u64,
+    orders: Vec<UnboundedSender<u64>>,
+    done: mpsc::Receiver<()>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Contender {
+    /// `connect` is called on each caller thread, inside its System.
+    pub fn new<R: Runner>(name: &'static str, load: Load, connect: impl Fn() -> R + Send + Sync + 'static) -> Self {
+        let connect = Arc::new(connect);
+        let (report_done, done) = mpsc::channel();
+        let start_thread = |_| {
+            let (order, mut orders) = unbounded_channel();
+            let (connect, report_done) = (connect.clone(), report_done.clone());
+            let thread = thread::spawn(move || {
+                let mut runtime = tokio::runtime::Builder::new_current_thread();
+                runtime.enable_all().max_blocking_threads(load.workers.div_ceil(load.threads));
+                System::with_tokio_rt(|| runtime.build().unwrap()).block_on(async {
+                    let runner = Rc::new(connect());
+                    while let Some(repetitions) = orders.recv().await {
+                        load.drive(&runner, repetitions).await;
+                        report_done.send(()).unwrap();
+                    }
+                });
+            });
+            (order, thread)
+        };
+        let (orders, threads) = (0..load.threads).map(start_thread).unzip();
+        Contender { name, samples: Vec::new(), unit: load.unit(), repetitions: 1, orders, done, threads }
+    }
+
+    /// Runs one slice, and sizes the next to last about `SLICE`.
+    fn slice(&mut self) -> Sample {
+        let (began, cpu_began) = (Instant::now(), ProcessTime::now());
+        self.orders.iter().for_each(|order| order.send(self.repetitions).unwrap());
+        self.orders.iter().for_each(|_| self.done.recv().unwrap());
+        let (elapsed, cpu) = (began.elapsed(), cpu_began.elapsed());
+        let jobs = (self.unit * self.repetitions) as f64;
+        self.repetitions = ((self.repetitions as f64 * SLICE.div_duration_f64(elapsed).min(20.0)) as u64).max(1);
+        Sample { jobs_per_second: jobs / elapsed.as_secs_f64(), cpu_nanos_per_job: cpu.as_nanos() as f64 / jobs }
+    }
+}
+
+impl Drop for Contender {
+    fn drop(&mut self) {
+        self.orders.clear();
+        self.threads.drain(..).for_each(|thread| thread.join().unwrap());
+    }
+}
+
+pub fn race(contenders: &mut [Contender], rounds: usize) {
+    const WARM_UP: usize = 4;
+    let mut order: Vec<usize> = (0..contenders.len()).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..WARM_UP + rounds {
+        // Whoever follows whom should not always be the same.
+        random.shuffle(&mut order);
+        for &index in &order {
+            let sample = contenders[index].slice();
+            if round >= WARM_UP {
+                contenders[index].samples.push(sample);
+            }
+        }
+    }
+}
+
+/// The first quartile, the median and the third quartile.
+pub fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    [1, 2, 3].map(|quarter| values[(values.len() - 1) * quarter / 4])
+}

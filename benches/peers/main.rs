@@ -1,0 +1,113 @@
+//! Compares the pool with `web::block`, rayon, `SyncArbiter` and ractor's factory.
+//!
+//! `cargo bench -- burst` runs the loads whose name holds "burst". `ROUNDS=41` runs longer.
+
+mod contenders;
+mod harness;
+mod work;
+
+use std::env;
+use std::time::Duration;
+
+use crate::contenders::{
+    PoolAddress, PoolFrames, PoolKeyed, PoolOptions, PoolRun, PoolSend, Ractor, Rayon, Runner, WebBlock, start_pool,
+    sync_arbiter,
+};
+use crate::harness::{Contender, Load, Shape, quartiles, race};
+use crate::work::Work;
+
+const EMPTY: Load = Load { name: "", workers: 2, threads: 1, shape: Shape::Callers(64), work: Work::empty };
+
+const LOADS: [Load; 9] = [
+    Load { name: "empty jobs, 64 callers", ..EMPTY },
+    Load { name: "empty jobs, 1,024 callers", shape: Shape::Callers(1024), ..EMPTY },
+    Load { name: "empty jobs, burst of 100,000", shape: Shape::Burst(100_000), ..EMPTY },
+    Load { name: "empty jobs, 4 threads of 64 callers", threads: 4, ..EMPTY },
+    Load { name: "empty jobs, 8 workers, 4 threads of 64 callers", workers: 8, threads: 4, ..EMPTY },
+    Load { name: "round trip, one caller", shape: Shape::Callers(1), ..EMPTY },
+    Load { name: "20 µs jobs, 64 callers", work: |number| Work::lasting(number, Duration::from_micros(20)), ..EMPTY },
+    Load {
+        name: "1 ms jobs, 16 callers",
+        shape: Shape::Callers(16),
+        work: |number| Work::lasting(number, Duration::from_millis(1)),
+        ..EMPTY
+    },
+    Load { name: "mixed jobs, 16 callers", shape: Shape::Callers(16), work: mixed, ..EMPTY },
+];
+
+/// Of every 20 jobs, one lasts 1 ms, nine last 20 µs and ten are empty.
+fn mixed(number: u64) -> Work {
+    match number % 20 {
+        0 => Work::lasting(number, Duration::from_millis(1)),
+        odd if odd % 2 == 1 => Work::empty(number),
+        _ => Work::lasting(number, Duration::from_micros(20)),
+    }
+}
+
+const SYNC_ARBITERS: [&str; 2] = ["SyncArbiter, caller's thread", "SyncArbiter, own thread"];
+const PEERS: [&str; 5] = ["web::block", "rayon + oneshot", SYNC_ARBITERS[0], SYNC_ARBITERS[1], "ractor factory"];
+
+/// Each of ours, and the contenders whose fastest it is held against.
+const COMPARISONS: [(&str, &[&str]); 7] = [
+    ("pool.send", &PEERS),
+    ("pool.run", &PEERS),
+    ("pool.send", &["web::block"]),
+    ("address", &SYNC_ARBITERS),
+    ("priority and timeout", &["pool.send"]),
+    ("keyed", &["pool.send"]),
+    ("frames", &["address"]),
+];
+
+fn contenders(load: Load) -> Vec<Contender> {
+    fn ours<R: Runner>(name: &'static str, load: Load, runner: fn(actix_workpool::Pool) -> R) -> Contender {
+        let pool = start_pool(load.workers);
+        Contender::new(name, load, move || runner(pool.clone()))
+    }
+    let (rayon, ractor) = (Rayon::start(load.workers), Ractor::start(load.workers));
+    vec![
+        ours("pool.send", load, PoolSend),
+        ours("pool.run", load, PoolRun),
+        ours("address", load, |pool| PoolAddress(pool.address())),
+        ours("priority and timeout", load, PoolOptions),
+        ours("keyed", load, PoolKeyed),
+        ours("frames", load, |pool| PoolFrames(pool.address())),
+        Contender::new(PEERS[0], load, || WebBlock),
+        Contender::new(PEERS[1], load, move || rayon.clone()),
+        Contender::new(PEERS[2], load, sync_arbiter(load.workers, false)),
+        Contender::new(PEERS[3], load, sync_arbiter(load.workers, true)),
+        Contender::new(PEERS[4], load, move || ractor.clone()),
+    ]
+}
+
+fn median_rate(contender: &Contender) -> f64 {
+    quartiles(contender.samples.iter().map(|sample| sample.jobs_per_second))[1]
+}
+
+fn report(contenders: &[Contender]) {
+    println!("  {:<30} {:>12} {:>14}", "", "jobs/s", "CPU ns a job");
+    for contender in contenders {
+        let [_, cpu, _] = quartiles(contender.samples.iter().map(|sample| sample.cpu_nanos_per_job));
+        println!("  {:<30} {:>12.0} {cpu:>14.0}", contender.name, median_rate(contender));
+    }
+    let named = |name: &&str| contenders.iter().find(|contender| contender.name == *name).unwrap();
+    for (name, others) in COMPARISONS {
+        let fastest = others.iter().map(named).max_by(|a, b| median_rate(a).total_cmp(&median_rate(b))).unwrap();
+        let rounds = named(&name).samples.iter().zip(&fastest.samples);
+        let [low, median, high] = quartiles(rounds.map(|(ours, theirs)| ours.jobs_per_second / theirs.jobs_per_second));
+        println!("  {median:.2}x ({low:.2}-{high:.2})  {name} / {}", fastest.name);
+    }
+}
+
+fn main() {
+    let filters: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let rounds = env::var("ROUNDS").map_or(15, |rounds| rounds.parse().expect("ROUNDS is a number"));
+    println!("Ratios of rates within a round: the median of {rounds} rounds, with the quartiles.");
+    for load in LOADS {
+        if filters.is_empty() || filters.iter().any(|filter| load.name.contains(filter)) {
+            println!("\n{}", load.name);
+            let mut contenders = contenders(load);
+            race(&mut contenders, rounds);
+            report(&contenders);
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Configuring and starting a pool.
+
+use std::any::Any;
+use std::convert::Infallible;
+use std::fmt::{self, Debug, Display};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::actors::{PoolSystem, StateFactory};
+use crate::engine::Engine;
+use crate::metrics::Registration;
+use crate::names::NameInUse;
+use crate::settings::Settings;
+use crate::wire::JobRegistry;
+use crate::{Overflow, Pending, Pool};
+
+/// A pool's settings, from [`Pool::builder`]. They are checked when the pool starts.
+#[must_use = "a builder does nothing until it is started"]
+pub struct Builder<S: 'static = ()> {
+    settings: Settings,
+    jobs: JobRegistry<S>,
+    metrics: Option<prometheus::Registry>,
+}
+
+impl<S> Default for Builder<S> {
+    fn default() -> Self {
+        Builder { settings: Settings::default(), jobs: JobRegistry::new(), metrics: None }
+    }
+}
+
+impl Builder<()> {
+    /// Starts a pool whose workers have no state.
+    pub fn start(self) -> Pending<Result<Pool, StartError>> {
+        self.start_with(|| Ok::<(), Infallible>(()))
+    }
+}
+
+impl<S> Builder<S> {
+    /// Names the pool in thread names, logs and the `pool` metric label. Default: `default`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = name.into();
+        self
+    }
+
+    /// Keeps exactly this many workers.
+    pub fn workers(self, workers: usize) -> Self {
+        self.min_workers(workers).max_workers(workers)
+    }
+
+    /// Starts this many workers, and keeps them however idle they are. Default: 1.
+    pub fn min_workers(mut self, workers: usize) -> Self {
+        self.settings.min_workers = workers;
+        self
+    }
+
+    /// Adds workers, as soon as jobs wait for them, up to this many. Default: the available cores.
+    pub fn max_workers(mut self, workers: usize) -> Self {
+        self.settings.max_workers = Some(workers);
+        self
+    }
+
+    /// Retires workers above the minimum once they have been idle this long. Default: 60 s.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.idle_timeout = timeout;
+        self
+    }
+
+    /// Replaces each worker, state and thread, after this many jobs. Default: never.
+    pub fn recycle_after(mut self, jobs: u64) -> Self {
+        self.settings.recycle_after = Some(jobs);
+        self
+    }
+
+    /// The priority of jobs that set none. Default: 0.
+    pub fn default_priority(mut self, priority: i32) -> Self {
+        self.settings.default_priority = priority;
+        self
+    }
+
+    /// How many jobs may wait once every worker is taken. 0 means run now or overflow, and
+    /// `usize::MAX` is unbounded. Default: 10,000.
+    pub fn queue_capacity(mut self, jobs: usize) -> Self {
+        self.settings.queue.jobs = jobs;
+        self
+    }
+
+    /// The most [`Job::weight`](crate::Job::weight) that may wait. A single job above it is
+    /// `too_large`. Default: 256 MiB.
+    pub fn queue_bytes(mut self, bytes: usize) -> Self {
+        self.settings.queue.bytes = bytes;
+        self
+    }
+
+    /// What happens to a job that finds the queue full. Default: [`Overflow::Reject`].
+    pub fn overflow(mut self, overflow: Overflow) -> Self {
+        self.settings.queue.overflow = overflow;
+        self
+    }
+
+    /// How many submissions may wait for room under [`Overflow::Wait`]. Together they may weigh
+    /// as much as the queue. Default: 10,000.
+    pub fn max_waiters(mut self, submissions: usize) -> Self {
+        self.settings.queue.waiters = submissions;
+        self
+    }
+
+    /// How long a key is kept after its job ends. Make it longer than any client retries.
+    /// Default: 1 hour.
+    pub fn key_ttl(mut self, ttl: Duration) -> Self {
+        self.settings.ledger.ttl = ttl;
+        self
+    }
+
+    /// How many keys the ledger holds; further new keys get `ledger_full`. It needs the rate of
+    /// new keys times [`key_ttl`](Self::key_ttl). Default: 4,000,000.
+    pub fn max_keys(mut self, keys: usize) -> Self {
+        self.settings.ledger.keys = keys;
+        self
+    }
+
+    /// How many bytes of outcomes the ledger stores. Past it the oldest go, and repeats of their
+    /// keys get `key_spent`. Default: 256 MiB.
+    pub fn ledger_bytes(mut self, bytes: usize) -> Self {
+        self.settings.ledger.bytes = bytes;
+        self
+    }
+
+    /// How many repeats may wait for keyed jobs in flight; further ones get `ledger_full`.
+    /// Default: 100,000.
+    pub fn max_joiners(mut self, callers: usize) -> Self {
+        self.settings.ledger.joiners = callers;
+        self
+    }
+
+    /// The jobs that frames may name. Default: none.
+    pub fn jobs(mut self, registry: JobRegistry<S>) -> Self {
+        self.jobs = registry;
+        self
+    }
+
+    /// The longest frame body, for requests and replies. Default: 64 MiB.
+    pub fn max_frame_bytes(mut self, bytes: usize) -> Self {
+        self.settings.frames.bytes = bytes;
+        self
+    }
+
+    /// The most values in one frame, which bounds the memory that decoding it takes.
+    /// Default: 8,388,608.
+    pub fn max_frame_items(mut self, items: usize) -> Self {
+        self.settings.frames.items = items;
+        self
+    }
+
+    /// Publishes the pool's metrics in `registry`, labelled with its name, until it has closed.
+    pub fn metrics(mut self, registry: &prometheus::Registry) -> Self {
+        self.metrics = Some(registry.clone());
+        self
+    }
+
+    /// Starts a pool whose workers each call `factory`, on their own thread, for their state. It
+    /// resolves once the first workers are ready, and fails if any of them cannot start.
+    pub fn start_with<E: Display>(
+        self,
+        factory: impl Fn() -> Result<S, E> + Send + Sync + 'static,
+    ) -> Pending<Result<Pool<S>, StartError>> {
+        let factory: StateFactory = Arc::new(move || match factory() {
+            Ok(state) => Ok(Box::new(state) as Box<dyn Any>),
+            Err(error) => Err(error.to_string()),
+        });
+        let launched = self.launch(factory);
+        Pending::new(async { launched?.await })
+    }
+
+    fn launch(self, factory: StateFactory) -> Result<Pending<Result<Pool<S>, StartError>>, StartError> {
+        self.settings.check()?;
+        self.jobs.check()?;
+        let engine = Arc::new(Engine::new(self.settings));
+        let metrics = self.metrics.map(|registry| Registration::new(registry, &engine)).transpose()?;
+        let while_open = (metrics, NameInUse::new(&engine.settings.name));
+        let starting = PoolSystem::start(engine.clone(), factory, self.jobs, while_open)?;
+        Ok(Pending::new(async { Ok(Pool::new(engine, starting.await?)) }))
+    }
+}
+
+impl<S> Debug for Builder<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("settings", &self.settings).field("jobs", &self.jobs).finish_non_exhaustive()
+    }
+}
+
+/// Why a pool did not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// A setting is out of range or at odds with another.
+    #[error("invalid pool setting: {setting} {problem}")]
+    Setting {
+        /// The name of the [`Builder`] method.
+        setting: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The state factory failed or panicked, or a worker's thread could not be made.
+    #[error("a worker failed to start: {cause}")]
+    Worker {
+        /// The text of the error or panic.
+        cause: String,
+    },
+    /// The operating system refused the pool's own thread or runtime.
+    #[error("the pool's system failed to start: {0}")]
+    System(#[from] io::Error),
+}

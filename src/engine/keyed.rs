@@ -1,0 +1,179 @@
+//! Keyed jobs: one job, any number of callers, each with its own timeout.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::caller::Caller;
+use super::submission::Submission;
+use super::{Departure, Engine};
+use crate::clock::Time;
+use crate::contain::{contain, discard};
+use crate::error::Outcome;
+use crate::ledger::{Claim, Fingerprint, KeyedCaller, Landing, Waiter};
+use crate::queue::{Entry, Place, Route, Terms};
+use crate::submit::Keying;
+use crate::wire::stored;
+use crate::{Error, Failure, Job};
+
+/// A keyed submission of any type, as the ledger holds it.
+pub(crate) trait Joiner: Send + Sync {
+    /// Answers with a copy of the stored outcome, or with the error.
+    fn replay(&self, envelope: Result<&Bytes, &Error>);
+}
+
+impl<J: Job, C: Caller<J::Output, J::Error>> Joiner for Submission<J, C> {
+    fn replay(&self, envelope: Result<&Bytes, &Error>) {
+        let key = self.key.as_ref().expect("only keyed submissions enter the ledger");
+        let outcome = envelope.map_err(Error::clone).and_then(|envelope| {
+            contain(|| (key.replay)(envelope)).unwrap_or_else(|panic| Err(stored::unreadable(panic)))
+        });
+        self.answer(outcome.map_err(Error::widen));
+    }
+}
+
+pub(crate) struct HeldKey<T> {
+    id: KeyedCaller,
+    fingerprint: Fingerprint,
+    release_on_failure: bool,
+    store: fn(&T) -> Result<Bytes, Error>,
+    replay: fn(&Bytes) -> Result<T, Error>,
+}
+
+impl<T> HeldKey<T> {
+    pub(super) fn new(engine: &Engine, keying: &Keying<T>) -> Option<Result<Self, Error>> {
+        Some(keying.key.as_ref()?.as_ref().map_err(Error::clone).map(|key| HeldKey {
+            id: engine.keys.new_caller(keying.scope.map_or(key.digest, |scope| key.digest.within(scope))),
+            fingerprint: key.fingerprint,
+            release_on_failure: keying.release_on_failure,
+            store: key.store,
+            replay: key.replay,
+        }))
+    }
+
+    /// The job has returned.
+    pub(super) fn settle<E: Display>(&self, engine: &Engine, outcome: &Outcome<T, E>, now: Time) {
+        let output = match outcome {
+            Ok(output) => output,
+            Err(error) => return self.settle_failure(engine, error.into(), now),
+        };
+        // The job has had its effects, so the key is kept even if the output cannot be.
+        let envelope = contain(|| (self.store)(output))
+            .unwrap_or_else(|cause| Err(Error::BadOutput { cause }))
+            .unwrap_or_else(|error| stored::failure((&error).into()));
+        engine.land(self.id, Landing::Settle(envelope.clone(), now), Ok(&envelope));
+    }
+
+    fn settle_failure(&self, engine: &Engine, failure: Failure, now: Time) {
+        let for_joiners = self.for_joiners(failure.clone());
+        let landing = match self.release_on_failure {
+            true => Landing::Release,
+            false => Landing::Settle(stored::failure(failure), now),
+        };
+        engine.land(self.id, landing, Err(&for_joiners));
+    }
+
+    /// The pool has ended the job, or told it to end.
+    pub(super) fn fail(&self, engine: &Engine, error: &Error) {
+        match error {
+            _ if !error.started() => engine.land(self.id, Landing::Release, Err(error)),
+            Error::WorkerLost => self.settle_failure(engine, error.into(), engine.clock.now()),
+            _ => {
+                let for_joiners = self.for_joiners(error.into());
+                engine.land(self.id, Landing::Interrupt(for_joiners.clone()), Err(&for_joiners));
+            }
+        }
+    }
+
+    fn for_joiners(&self, failure: Failure) -> Error {
+        match self.release_on_failure {
+            true => Error::JoinedJobFailed(Box::new(failure)),
+            false => Error::KeySpent(Some(Box::new(failure))),
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn admit_keyed<J: Job, C: Caller<J::Output, J::Error>>(
+        &self,
+        submission: &Arc<Submission<J, C>>,
+        key: &HeldKey<J::Output>,
+        terms: Terms,
+        route: Route,
+    ) -> Result<Option<Place>, Error> {
+        let place = Place::Key(key.id);
+        let waiter = Waiter { id: key.id, deadline: terms.deadline, caller: submission.clone() as Arc<dyn Joiner> };
+        let mut effects = Vec::new();
+        let mut offered = false;
+        let claim = self.keys.claim(waiter, key.fingerprint, terms.submitted, |joined| {
+            if terms.deadline <= terms.submitted {
+                return Err(Error::Timeout { started: joined.is_some() });
+            }
+            let ticket = match joined {
+                Some(ticket) => ticket,
+                None => {
+                    // The deadline is this caller's, not the job's.
+                    let entry =
+                        Entry { terms: Terms { deadline: Time::NEVER, ..terms }, task: submission.clone() as _ };
+                    let verdict;
+                    (verdict, effects) = self.queue.offer(entry, route);
+                    offered = true;
+                    verdict?
+                }
+            };
+            if terms.deadline != Time::NEVER {
+                effects.extend(self.queue.update(|queue| queue.add_deadline(terms.deadline, place)).1);
+            }
+            Ok(ticket)
+        });
+        match self.apply((claim, effects)) {
+            Ok(Claim::Owned) => Ok(Some(place)),
+            Ok(Claim::Joined) => {
+                discard(submission.take_job());
+                Ok(Some(place))
+            }
+            Ok(Claim::Replay(envelope)) => {
+                discard(submission.take_job());
+                submission.replay(envelope.as_ref());
+                Ok(None)
+            }
+            Err(error) if offered => Err(error),
+            Err(error) => Err(self.count_refusal(error)),
+        }
+    }
+
+    pub(super) fn leave_key(&self, id: KeyedCaller, departure: Departure) {
+        let reason = departure.interruption();
+        let mut effects = Vec::new();
+        let mut started = false;
+        let waiter = self.keys.leave(id, |waiter, ticket, was_last| {
+            let withdrawn;
+            (withdrawn, effects) = self.queue.update(|queue| {
+                queue.remove_deadline(waiter.deadline, Place::Key(id));
+                started = !queue.is_waiting(ticket);
+                match departure {
+                    Departure::Cancelled => queue.interrupt(ticket, reason),
+                    _ => was_last && queue.withdraw(ticket, reason.error(false)),
+                }
+            });
+            withdrawn
+        });
+        if let Some(waiter) = self.apply((waiter, effects)) {
+            waiter.caller.replay(Err(&reason.error(started)));
+        }
+    }
+
+    /// Records what became of a keyed job and answers its joiners. The job answers its own owner.
+    fn land(&self, owner: KeyedCaller, landing: Landing, for_joiners: Result<&Bytes, &Error>) {
+        let (waiters, start_timer) = self.keys.land(owner, landing);
+        if start_timer {
+            self.ledger_bell.ring();
+        }
+        let all = || waiters.owner.iter().chain(waiters.joiners.values());
+        if all().any(|waiter| waiter.deadline != Time::NEVER) {
+            self.update(|queue| all().for_each(|waiter| queue.remove_deadline(waiter.deadline, Place::Key(waiter.id))));
+        }
+        waiters.joiners.values().for_each(|joiner| joiner.caller.replay(for_joiners));
+    }
+}

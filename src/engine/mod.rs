@@ -1,0 +1,177 @@
+//! What the handles and the actors share, and the one place where the queue's effects happen.
+
+mod admit;
+mod bell;
+mod caller;
+mod keyed;
+mod submission;
+
+use std::any::Any;
+use std::sync::Arc;
+
+use atomic_waker::AtomicWaker;
+use tokio::sync::Notify;
+
+pub(crate) use self::bell::Bell;
+pub(crate) use self::caller::{Mailed, Slot, SlotOwner};
+use self::keyed::Joiner;
+use crate::Error;
+use crate::clock::{Clock, Time};
+use crate::ledger::KeyTable;
+use crate::queue::{Effect, Ending, Interruption, Next, Place, Queue, SharedQueue, WhenEmpty};
+use crate::settings::Settings;
+
+/// A job of any type, as the queue holds it.
+pub(crate) trait Task: Send + Sync {
+    fn name(&self) -> &'static str;
+    fn is_cancelled(&self) -> bool;
+    /// Runs the job, calls [`Turn::finish`] and delivers the outcome.
+    fn run(self: Arc<Self>, state: &mut dyn Any, turn: &mut Turn<'_>);
+    /// Delivers `error` in place of the job's output.
+    fn fail(&self, engine: &Engine, error: Error);
+}
+
+pub(crate) type SharedTask = Arc<dyn Task>;
+
+/// Why a caller stops waiting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Departure {
+    Dropped,
+    TimedOut,
+    Cancelled,
+}
+
+impl Departure {
+    fn interruption(self) -> Interruption {
+        match self {
+            Departure::TimedOut => Interruption::Timeout,
+            Departure::Dropped | Departure::Cancelled => Interruption::Cancelled,
+        }
+    }
+}
+
+pub(crate) struct Engine {
+    pub(crate) settings: Settings,
+    pub(crate) clock: Clock,
+    pub(crate) keys: KeyTable<Arc<dyn Joiner>>,
+    queue: SharedQueue<SharedTask>,
+    /// One for each seat.
+    pub(crate) worker_wakers: Box<[AtomicWaker]>,
+    pub(crate) scheduler_bell: Arc<Bell>,
+    pub(crate) supervisor_bell: Arc<Bell>,
+    pub(crate) ledger_bell: Arc<Bell>,
+    became_idle: Notify,
+}
+
+impl Engine {
+    pub(crate) fn new(settings: Settings) -> Self {
+        let max_workers = settings.max_workers();
+        // Even with a minimum of none, one worker starts, to prove that the factory works.
+        let queue = Queue::new(settings.queue, settings.min_workers.max(1), max_workers);
+        Engine {
+            clock: Clock::start(),
+            keys: KeyTable::new(settings.ledger),
+            queue: SharedQueue::new(queue),
+            worker_wakers: (0..max_workers).map(|_| AtomicWaker::new()).collect(),
+            scheduler_bell: Arc::default(),
+            supervisor_bell: Arc::default(),
+            ledger_bell: Arc::default(),
+            became_idle: Notify::new(),
+            settings,
+        }
+    }
+
+    pub(crate) fn update<R>(&self, change: impl FnOnce(&mut Queue<SharedTask>) -> R) -> R {
+        self.apply(self.queue.update(change))
+    }
+
+    /// Reads the queue together with the number of submissions that it has seen.
+    pub(crate) fn inspect<R>(&self, read: impl FnOnce(&mut Queue<SharedTask>, u64) -> R) -> R {
+        self.apply(self.queue.inspect(read))
+    }
+
+    #[inline]
+    fn apply<R>(&self, (value, effects): (R, Vec<Effect<SharedTask>>)) -> R {
+        if !effects.is_empty() {
+            self.carry_out(effects);
+        }
+        value
+    }
+
+    fn carry_out(&self, effects: Vec<Effect<SharedTask>>) {
+        // Signals first: the rest runs user code, which may be slow.
+        for effect in &effects {
+            match effect {
+                Effect::Wake(seat) => self.worker_wakers[*seat].wake(),
+                Effect::ResetTimer => self.scheduler_bell.ring(),
+                Effect::Supervise => self.supervisor_bell.ring(),
+                Effect::Fail(..) | Effect::Expire(_) | Effect::Idle => {}
+            }
+        }
+        for effect in effects {
+            match effect {
+                Effect::Fail(task, error) => task.fail(self, error),
+                Effect::Expire(caller) => self.leave_key(caller, Departure::TimedOut),
+                Effect::Idle => {
+                    self.became_idle.notify_waiters();
+                    self.supervisor_bell.ring();
+                }
+                Effect::Wake(_) | Effect::ResetTimer | Effect::Supervise => {}
+            }
+        }
+    }
+
+    /// A caller stops waiting. Does nothing if its outcome is already decided.
+    pub(crate) fn leave(&self, place: Place, departure: Departure) {
+        match place {
+            Place::Job(ticket) => _ = self.update(|queue| queue.interrupt(ticket, departure.interruption())),
+            Place::Key(caller) => self.leave_key(caller, departure),
+        }
+    }
+
+    /// Resolves once nothing waits or runs.
+    pub(crate) async fn idle(&self) {
+        let became_idle = self.became_idle.notified();
+        if !self.update(Queue::watch_idle) {
+            became_idle.await;
+        }
+    }
+
+    pub(crate) fn take(&self, seat: usize, when_empty: WhenEmpty) -> Next<SharedTask> {
+        self.apply(self.queue.take(seat, self.clock.now(), when_empty))
+    }
+
+    pub(crate) fn seems_to_have_jobs(&self) -> bool {
+        self.queue.seems_to_have_jobs()
+    }
+}
+
+/// One job's time on a worker.
+///
+/// The job's end is counted before its caller hears of it, so a caller that has its outcome
+/// finds the seat free and the stats up to date.
+pub(crate) struct Turn<'a> {
+    engine: &'a Engine,
+    seat: usize,
+    ended: Time,
+    /// Whether the worker takes another job after this one.
+    pub(crate) goes_on: bool,
+    pub(crate) next: Next<SharedTask>,
+}
+
+impl<'a> Turn<'a> {
+    pub(crate) fn new(engine: &'a Engine, seat: usize, goes_on: bool) -> Self {
+        Turn { engine, seat, ended: Time::NEVER, goes_on, next: Next::Retry }
+    }
+
+    /// If delivering the outcome is `prompt`, the next job is claimed under the same lock.
+    /// Otherwise it is left for other workers until delivery is over.
+    fn finish(&mut self, ending: Ending<'_>, prompt: bool) -> Option<Interruption> {
+        self.goes_on &= !matches!(ending, Ending::Panicked(_));
+        self.ended = self.engine.clock.now();
+        let finished = self.engine.queue.finish(self.seat, ending, self.ended, prompt && self.goes_on);
+        let (interruption, next) = self.engine.apply(finished);
+        self.next = next;
+        interruption
+    }
+}

@@ -1,0 +1,265 @@
+//! Why a submission did not give its output.
+
+use std::convert::Infallible;
+use std::fmt::{self, Display};
+
+use serde::Serialize;
+
+/// The one outcome of a submission.
+pub(crate) type Outcome<T, E> = Result<T, Error<E>>;
+
+/// Why a submission did not give its output. `E` is the job's own error type.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error<E = Infallible> {
+    /// `failed`: the job returned this error.
+    #[error("{0}")]
+    Failed(E),
+    /// `failed`: the submission joined a keyed job that failed and freed its key, so a retry
+    /// runs it again. See [`Submit::release_key_on_failure`](crate::Submit::release_key_on_failure).
+    #[error("the job that this one joined failed: {0}")]
+    JoinedJobFailed(Box<Failure>),
+    /// `panicked`: the job panicked, and its worker restarts with fresh state.
+    #[error("the job panicked: {message}")]
+    Panicked {
+        /// The panic's message.
+        message: String,
+    },
+    /// `worker_lost`: the worker died while it ran the job.
+    #[error("the worker died while it ran the job")]
+    WorkerLost,
+    /// `queue_full`: the queue had no room.
+    #[error("the queue is full")]
+    QueueFull,
+    /// `evicted`: the job lost its place to a newcomer.
+    #[error("the job was evicted from a full queue")]
+    Evicted,
+    /// `timeout`: the submission's timeout passed.
+    #[error("the timeout passed {}", stage(*.started))]
+    Timeout {
+        /// Whether the job had started.
+        started: bool,
+    },
+    /// `cancelled`: the job was cancelled.
+    #[error("cancelled {}", stage(*.started))]
+    Cancelled {
+        /// Whether the job had started.
+        started: bool,
+    },
+    /// `closed`: the pool closed before the job could end.
+    #[error("the pool closed {}", stage(*.started))]
+    Closed {
+        /// Whether the job had started.
+        started: bool,
+    },
+    /// `unavailable`: the pool has no worker and cannot start one.
+    #[error("no worker can start: {cause}")]
+    Unavailable {
+        /// Why the last start failed.
+        cause: String,
+    },
+    /// `key_reused`: the key belongs to another job type or payload.
+    #[error("the idempotency key belongs to a different job")]
+    KeyReused,
+    /// `key_spent`: the key's job ran, and there is no output to replay. Holds the recorded
+    /// failure, or `None` when the record has gone to make room for newer ones.
+    #[error("the idempotency key's job already ran, and {}", spent(.0.as_deref()))]
+    KeySpent(Option<Box<Failure>>),
+    /// `ledger_full`: the ledger is at its limit of keys, or of callers joined to them.
+    #[error("the idempotency ledger is full")]
+    LedgerFull,
+    /// `bad_key`: the key is empty, or the job could not be fingerprinted.
+    #[error("the idempotency key cannot be used: {cause}")]
+    BadKey {
+        /// What is wrong.
+        cause: String,
+    },
+    /// `unknown_job`: a frame names a job that is not registered.
+    #[error("no job is registered as {name:?}")]
+    UnknownJob {
+        /// The name in the frame, shortened if it is very long.
+        name: String,
+    },
+    /// `bad_frame`: a frame is malformed, or its payload does not fit the job.
+    #[error("bad frame: {cause}")]
+    BadFrame {
+        /// What is wrong.
+        cause: String,
+    },
+    /// `duplicate_id`: a frame's id is already in flight from the same [`Peer`](crate::wire::Peer).
+    #[error("a job with this id is already in flight from this peer")]
+    DuplicateId,
+    /// `too_large`: a job or frame is past a limit, so sending it again cannot help.
+    #[error("too large: {cause}")]
+    TooLarge {
+        /// The size and the limit.
+        cause: String,
+    },
+    /// `bad_output`: the job succeeded, but its output could not be encoded or replayed.
+    #[error("the job ran, but its output cannot be sent: {cause}")]
+    BadOutput {
+        /// What is wrong.
+        cause: String,
+    },
+}
+
+fn stage(started: bool) -> &'static str {
+    if started { "while the job ran" } else { "before the job started" }
+}
+
+fn spent(failure: Option<&Failure>) -> String {
+    failure.map_or("its outcome is no longer stored".into(), |failure| format!("ended in {failure}"))
+}
+
+impl<E> Error<E> {
+    /// A stable name for the kind of error, the same in metrics and frames.
+    pub fn code(&self) -> &'static str {
+        self.kind().name()
+    }
+
+    /// Whether the job may have had effects. If not, it is safe to submit again.
+    pub fn started(&self) -> bool {
+        match self {
+            Error::Timeout { started } | Error::Cancelled { started } | Error::Closed { started } => *started,
+            Error::Failed(_)
+            | Error::JoinedJobFailed(_)
+            | Error::Panicked { .. }
+            | Error::WorkerLost
+            | Error::KeySpent(_)
+            | Error::BadOutput { .. } => true,
+            Error::QueueFull
+            | Error::Evicted
+            | Error::Unavailable { .. }
+            | Error::KeyReused
+            | Error::LedgerFull
+            | Error::BadKey { .. }
+            | Error::UnknownJob { .. }
+            | Error::BadFrame { .. }
+            | Error::DuplicateId
+            | Error::TooLarge { .. } => false,
+        }
+    }
+
+    /// Converts the job's own error, and leaves any other as it is.
+    pub fn map<F>(self, convert: impl FnOnce(E) -> F) -> Error<F> {
+        match self {
+            Error::Failed(error) => Error::Failed(convert(error)),
+            Error::JoinedJobFailed(failure) => Error::JoinedJobFailed(failure),
+            Error::Panicked { message } => Error::Panicked { message },
+            Error::WorkerLost => Error::WorkerLost,
+            Error::QueueFull => Error::QueueFull,
+            Error::Evicted => Error::Evicted,
+            Error::Timeout { started } => Error::Timeout { started },
+            Error::Cancelled { started } => Error::Cancelled { started },
+            Error::Closed { started } => Error::Closed { started },
+            Error::Unavailable { cause } => Error::Unavailable { cause },
+            Error::KeyReused => Error::KeyReused,
+            Error::KeySpent(failure) => Error::KeySpent(failure),
+            Error::LedgerFull => Error::LedgerFull,
+            Error::BadKey { cause } => Error::BadKey { cause },
+            Error::UnknownJob { name } => Error::UnknownJob { name },
+            Error::BadFrame { cause } => Error::BadFrame { cause },
+            Error::DuplicateId => Error::DuplicateId,
+            Error::TooLarge { cause } => Error::TooLarge { cause },
+            Error::BadOutput { cause } => Error::BadOutput { cause },
+        }
+    }
+
+    pub(crate) fn kind(&self) -> Code {
+        match self {
+            Error::Failed(_) | Error::JoinedJobFailed(_) => Code::Failed,
+            Error::Panicked { .. } => Code::Panicked,
+            Error::WorkerLost => Code::WorkerLost,
+            Error::QueueFull => Code::QueueFull,
+            Error::Evicted => Code::Evicted,
+            Error::Timeout { .. } => Code::Timeout,
+            Error::Cancelled { .. } => Code::Cancelled,
+            Error::Closed { .. } => Code::Closed,
+            Error::Unavailable { .. } => Code::Unavailable,
+            Error::KeyReused => Code::KeyReused,
+            Error::KeySpent(_) => Code::KeySpent,
+            Error::LedgerFull => Code::LedgerFull,
+            Error::BadKey { .. } => Code::BadKey,
+            Error::UnknownJob { .. } => Code::UnknownJob,
+            Error::BadFrame { .. } => Code::BadFrame,
+            Error::DuplicateId => Code::DuplicateId,
+            Error::TooLarge { .. } => Code::TooLarge,
+            Error::BadOutput { .. } => Code::BadOutput,
+        }
+    }
+}
+
+impl Error {
+    /// The pool's own error, as an error of any job.
+    pub(crate) fn widen<E>(self) -> Error<E> {
+        self.map(|never| match never {})
+    }
+}
+
+macro_rules! codes {
+    ($($variant:ident => $name:literal,)*) => {
+        /// An error code as an index, for counting without a lookup.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Code { $($variant,)* }
+
+        impl Code {
+            pub(crate) const ALL: &[Code] = &[$(Code::$variant,)*];
+
+            pub(crate) fn name(self) -> &'static str {
+                match self { $(Code::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+codes! {
+    Failed => "failed",
+    Panicked => "panicked",
+    WorkerLost => "worker_lost",
+    QueueFull => "queue_full",
+    Evicted => "evicted",
+    Timeout => "timeout",
+    Cancelled => "cancelled",
+    Closed => "closed",
+    Unavailable => "unavailable",
+    KeyReused => "key_reused",
+    KeySpent => "key_spent",
+    LedgerFull => "ledger_full",
+    BadKey => "bad_key",
+    UnknownJob => "unknown_job",
+    BadFrame => "bad_frame",
+    DuplicateId => "duplicate_id",
+    TooLarge => "too_large",
+    BadOutput => "bad_output",
+}
+
+/// An [`Error`] as it is stored in the ledger or sent in a frame.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Failure {
+    /// See [`Error::code`].
+    pub code: String,
+    /// The error's text.
+    pub message: String,
+    /// See [`Error::started`].
+    pub started: bool,
+}
+
+impl<E: Display> From<&Error<E>> for Failure {
+    fn from(error: &Error<E>) -> Self {
+        Failure {
+            code: error.code().to_owned(),
+            message: crate::contain::contain(|| error.to_string())
+                .unwrap_or_else(|panic| format!("the error's Display panicked: {panic}")),
+            started: error.started(),
+        }
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.code, self.message)
+    }
+}
+
+impl std::error::Error for Failure {}

@@ -1,0 +1,137 @@
+//! What a pool runs.
+
+use std::fmt::{self, Debug, Display};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::engine::Task;
+
+/// Blocking work for a [`Pool`](crate::Pool). One pool takes any number of job types that share
+/// its `State`.
+///
+/// ```
+/// use actix_workpool::{Job, JobContext, Pool};
+///
+/// struct Parse(String);
+///
+/// impl Job for Parse {
+///     type State = ();
+///     type Output = i64;
+///     type Error = std::num::ParseIntError;
+///
+///     fn run(self, _: &mut (), _: &JobContext<()>) -> Result<i64, Self::Error> {
+///         self.0.parse()
+///     }
+/// }
+///
+/// let pool = Pool::builder().start().wait()?;
+/// assert_eq!(pool.send(Parse("42".into())).wait()?, 42);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub trait Job: Sized + Send + 'static {
+    /// What each worker keeps between jobs, or `()`. It stays on the worker's thread, so it need
+    /// not be `Send`.
+    type State: 'static;
+    /// What the job gives when it succeeds.
+    type Output: Send + 'static;
+    /// What the job gives when it fails. The caller gets it in [`Error::Failed`](crate::Error::Failed).
+    type Error: Debug + Display + Send + 'static;
+
+    /// Does the work on a worker's thread, where it may block.
+    fn run(self, state: &mut Self::State, cx: &JobContext<Self::State>) -> Result<Self::Output, Self::Error>;
+
+    /// The bytes that the job holds while it waits, counted against
+    /// [`Builder::queue_bytes`](crate::Builder::queue_bytes).
+    fn weight(&self) -> usize {
+        0
+    }
+
+    /// What to compare, in place of the whole job, when an idempotency key is repeated.
+    ///
+    /// A job needs this when equal jobs serialize differently: it holds a `HashSet`, or a field
+    /// such as a trace id that differs between attempts. Maps need no help.
+    fn fingerprint(&self) -> Option<impl Serialize> {
+        None::<()>
+    }
+}
+
+/// A running job's view of its own submission.
+pub struct JobContext<S = ()> {
+    task: Arc<dyn Task>,
+    worker: usize,
+    state: PhantomData<fn(&mut S)>,
+}
+
+impl<S> JobContext<S> {
+    pub(crate) fn new(task: Arc<dyn Task>, worker: usize) -> Self {
+        JobContext { task, worker, state: PhantomData }
+    }
+
+    /// Whether the job was cancelled, timed out or outlasted the pool. Its result will then be
+    /// discarded, so a long job should check now and then, and return.
+    pub fn is_cancelled(&self) -> bool {
+        self.task.is_cancelled()
+    }
+
+    /// The id of the worker that runs the job, as in the [`Tree`](crate::Tree).
+    pub fn worker_id(&self) -> usize {
+        self.worker
+    }
+}
+
+impl<S> Debug for JobContext<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JobContext")
+            .field("worker_id", &self.worker)
+            .field("is_cancelled", &self.is_cancelled())
+            .finish()
+    }
+}
+
+/// Makes a [`Job`] of a closure, for when [`Pool::run`](crate::Pool::run) is not enough: the
+/// closure needs the worker's state, the context, or the options of a [`Submit`](crate::Submit).
+///
+/// ```
+/// use actix_workpool::{Pool, Submit, job_fn};
+///
+/// let pool = Pool::builder().start().wait()?;
+/// let job = job_fn(|_state, _cx| "7".parse::<u8>());
+/// assert_eq!(pool.send(Submit::new(job).priority(5)).wait()?, 7);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn job_fn<S, T, E, F>(code: F) -> JobFn<S, F>
+where
+    F: FnOnce(&mut S, &JobContext<S>) -> Result<T, E>,
+{
+    JobFn { code, state: PhantomData }
+}
+
+/// The job that [`job_fn`] makes.
+pub struct JobFn<S, F> {
+    code: F,
+    state: PhantomData<fn(&mut S)>,
+}
+
+impl<S, T, E, F> Job for JobFn<S, F>
+where
+    S: 'static,
+    T: Send + 'static,
+    E: Debug + Display + Send + 'static,
+    F: FnOnce(&mut S, &JobContext<S>) -> Result<T, E> + Send + 'static,
+{
+    type State = S;
+    type Output = T;
+    type Error = E;
+
+    fn run(self, state: &mut S, cx: &JobContext<S>) -> Result<T, E> {
+        (self.code)(state, cx)
+    }
+}
+
+impl<S, F> Debug for JobFn<S, F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JobFn").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,266 @@
+//! Tells whether a repeated key comes with the same job.
+//!
+//! The job's value is hashed straight from serde, not from CBOR, which would tell equal maps
+//! apart by their order and could not tell `Some(None)` from `None`.
+
+use std::any::type_name;
+use std::fmt::Display;
+
+use serde::ser::{self, Serialize, Serializer};
+
+use crate::Job;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fingerprint(pub(super) u64);
+
+impl Fingerprint {
+    pub(crate) fn of<J: Job + Serialize>(job: &J) -> Result<Self, Unserializable> {
+        let mut hasher = ValueHasher::default();
+        type_name::<J>().serialize(&mut hasher)?;
+        match job.fingerprint() {
+            Some(substitute) => substitute.serialize(&mut hasher)?,
+            None => job.serialize(&mut hasher)?,
+        }
+        let hash = hasher.finish();
+        Ok(Fingerprint(u64::from_le_bytes(std::array::from_fn(|index| hash[index]))))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the job cannot be serialized: {0}")]
+pub(crate) struct Unserializable(String);
+
+impl ser::Error for Unserializable {
+    fn custom<T: Display>(message: T) -> Self {
+        Unserializable(message.to_string())
+    }
+}
+
+type Written = Result<(), Unserializable>;
+
+/// Starts each part of a value, so that no two values give the same bytes.
+enum Mark {
+    Scalar,
+    Bytes,
+    Text,
+    None,
+    Some,
+    Unit,
+    Variant,
+    Open,
+    Close,
+    Map,
+}
+
+/// The hash is many times faster on long runs of bytes than on single fields.
+const CHUNK: usize = 16 * 1024;
+
+struct ValueHasher {
+    pending: Vec<u8>,
+    /// Only values longer than a chunk need one.
+    hasher: Option<Box<blake3::Hasher>>,
+}
+
+impl Default for ValueHasher {
+    fn default() -> Self {
+        ValueHasher { pending: Vec::with_capacity(256), hasher: None }
+    }
+}
+
+impl ValueHasher {
+    #[inline]
+    fn write(&mut self, mark: Mark, head: &[u8], body: &[u8]) -> Written {
+        self.pending.push(mark as u8);
+        self.pending.extend_from_slice(head);
+        if self.pending.len() + body.len() < CHUNK {
+            self.pending.extend_from_slice(body);
+        } else {
+            self.hasher.get_or_insert_default().update(&self.pending).update(body);
+            self.pending.clear();
+        }
+        Ok(())
+    }
+
+    fn mark(&mut self, mark: Mark) -> Written {
+        self.write(mark, &[], &[])
+    }
+
+    fn sized(&mut self, mark: Mark, bytes: &[u8]) -> Written {
+        self.write(mark, &(bytes.len() as u64).to_le_bytes(), bytes)
+    }
+
+    fn open(&mut self) -> Result<&mut Self, Unserializable> {
+        self.mark(Mark::Open).map(|()| self)
+    }
+
+    fn variant(&mut self, name: &str) -> Result<&mut Self, Unserializable> {
+        self.sized(Mark::Variant, name.as_bytes()).map(|()| self)
+    }
+
+    /// Returns the hash so far, and starts afresh.
+    fn finish(&mut self) -> [u8; 32] {
+        let hash = match self.hasher.take() {
+            Some(mut hasher) => hasher.update(&self.pending).finalize(),
+            None => blake3::hash(&self.pending),
+        };
+        self.pending.clear();
+        hash.into()
+    }
+}
+
+macro_rules! scalars {
+    ($($kind:literal $method:ident($type:ty),)*) => {$(
+        fn $method(self, value: $type) -> Written {
+            self.write(Mark::Scalar, &[$kind], &value.to_le_bytes())
+        }
+    )*};
+}
+
+impl<'a> Serializer for &'a mut ValueHasher {
+    type Ok = ();
+    type Error = Unserializable;
+    type SerializeSeq = Self;
+    type SerializeTuple = Self;
+    type SerializeTupleStruct = Self;
+    type SerializeTupleVariant = Self;
+    type SerializeMap = MapHasher<'a>;
+    type SerializeStruct = Self;
+    type SerializeStructVariant = Self;
+
+    scalars! {
+        0 serialize_i8(i8), 1 serialize_i16(i16), 2 serialize_i32(i32), 3 serialize_i64(i64),
+        4 serialize_i128(i128), 5 serialize_u8(u8), 6 serialize_u16(u16), 7 serialize_u32(u32),
+        8 serialize_u64(u64), 9 serialize_u128(u128), 10 serialize_f32(f32), 11 serialize_f64(f64),
+    }
+
+    fn serialize_bool(self, value: bool) -> Written {
+        self.write(Mark::Scalar, &[12], &[value.into()])
+    }
+
+    fn serialize_char(self, value: char) -> Written {
+        self.serialize_str(value.encode_utf8(&mut [0; 4]))
+    }
+
+    fn serialize_str(self, value: &str) -> Written {
+        self.sized(Mark::Text, value.as_bytes())
+    }
+
+    fn serialize_bytes(self, value: &[u8]) -> Written {
+        self.sized(Mark::Bytes, value)
+    }
+
+    fn serialize_none(self) -> Written {
+        self.mark(Mark::None)
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Written {
+        self.mark(Mark::Some)?;
+        value.serialize(self)
+    }
+
+    fn serialize_unit(self) -> Written {
+        self.mark(Mark::Unit)
+    }
+
+    fn serialize_unit_struct(self, _: &str) -> Written {
+        self.serialize_unit()
+    }
+
+    fn serialize_unit_variant(self, _: &str, _: u32, variant: &str) -> Written {
+        self.variant(variant)?.serialize_unit()
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, value: &T) -> Written {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(self, _: &str, _: u32, variant: &str, value: &T) -> Written {
+        value.serialize(self.variant(variant)?)
+    }
+
+    fn serialize_seq(self, _: Option<usize>) -> Result<Self, Unserializable> {
+        self.open()
+    }
+
+    fn serialize_tuple(self, _: usize) -> Result<Self, Unserializable> {
+        self.open()
+    }
+
+    fn serialize_tuple_struct(self, _: &str, _: usize) -> Result<Self, Unserializable> {
+        self.open()
+    }
+
+    fn serialize_tuple_variant(self, _: &str, _: u32, variant: &str, _: usize) -> Result<Self, Unserializable> {
+        self.variant(variant)?.open()
+    }
+
+    fn serialize_map(self, _: Option<usize>) -> Result<MapHasher<'a>, Unserializable> {
+        Ok(MapHasher { parent: self, entry: ValueHasher::default(), entries: Vec::new() })
+    }
+
+    fn serialize_struct(self, _: &str, _: usize) -> Result<Self, Unserializable> {
+        self.open()
+    }
+
+    fn serialize_struct_variant(self, _: &str, _: u32, variant: &str, _: usize) -> Result<Self, Unserializable> {
+        self.variant(variant)?.open()
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+macro_rules! ordered_parts {
+    ($($trait:ident::$method:ident($($name:ident)?),)*) => {$(
+        impl ser::$trait for &mut ValueHasher {
+            type Ok = ();
+            type Error = Unserializable;
+
+            fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Written {
+                $(self.serialize_str($name)?;)?
+                value.serialize(&mut **self)
+            }
+
+            fn end(self) -> Written {
+                self.mark(Mark::Close)
+            }
+        }
+    )*};
+}
+
+ordered_parts! {
+    SerializeSeq::serialize_element(),
+    SerializeTuple::serialize_element(),
+    SerializeTupleStruct::serialize_field(),
+    SerializeTupleVariant::serialize_field(),
+    SerializeStruct::serialize_field(name),
+    SerializeStructVariant::serialize_field(name),
+}
+
+/// Hashes each entry apart and sorts the hashes, so that order does not count.
+struct MapHasher<'a> {
+    parent: &'a mut ValueHasher,
+    entry: ValueHasher,
+    entries: Vec<[u8; 32]>,
+}
+
+impl ser::SerializeMap for MapHasher<'_> {
+    type Ok = ();
+    type Error = Unserializable;
+
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Written {
+        key.serialize(&mut self.entry)
+    }
+
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
+        value.serialize(&mut self.entry)?;
+        self.entries.push(self.entry.finish());
+        Ok(())
+    }
+
+    fn end(mut self) -> Written {
+        self.entries.sort_unstable();
+        self.parent.sized(Mark::Map, self.entries.as_flattened())
+    }
+}

@@ -1,0 +1,30 @@
+//! Keys as the ledger holds them.
+
+/// 128 bits of a cryptographic hash: a key of any length costs the same, and no client can
+/// make its key collide with another's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct KeyDigest([u8; 16]);
+
+impl KeyDigest {
+    pub(crate) fn of(text: &[u8]) -> Self {
+        Self::truncate(blake3::hash(text))
+    }
+
+    /// This key within a scope. The keyed mode keeps it apart from every unscoped key.
+    pub(crate) fn within(self, scope: KeyDigest) -> Self {
+        let mut secret = [0; 32];
+        secret[..16].copy_from_slice(&scope.0);
+        Self::truncate(blake3::keyed_hash(&secret, &self.0))
+    }
+
+    fn truncate(hash: blake3::Hash) -> Self {
+        KeyDigest(std::array::from_fn(|index| hash.as_bytes()[index]))
+    }
+}
+
+/// One submission under a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct KeyedCaller {
+    pub(super) number: u64,
+    pub(super) key: KeyDigest,
+}

@@ -1,0 +1,116 @@
+//! Waiting jobs in order of arrival, any of which can be removed in O(log n).
+
+use std::collections::VecDeque;
+
+use crate::clock::Time;
+
+/// Names a job in the queue and says where to look for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket {
+    /// Counts up in order of arrival.
+    pub(crate) number: u64,
+    pub(crate) priority: i32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub(crate) ticket: Ticket,
+    pub(crate) weight: usize,
+    pub(crate) submitted: Time,
+    pub(crate) deadline: Time,
+}
+
+pub(crate) struct Entry<T> {
+    pub(crate) terms: Terms,
+    pub(crate) task: T,
+}
+
+/// A buffer no larger than this is kept for the next burst.
+pub(super) const KEPT_CAPACITY: usize = 4096;
+
+pub(super) struct Fifo<T> {
+    /// Sorted by ticket number. A removed job leaves a hole, though never at either end.
+    slots: VecDeque<(Terms, Option<T>)>,
+    len: usize,
+    /// Wide enough for any sum of declared weights.
+    weight: u128,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Fifo { slots: VecDeque::new(), len: 0, weight: 0 }
+    }
+}
+
+impl<T> Fifo<T> {
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(super) fn weight(&self) -> u128 {
+        self.weight
+    }
+
+    pub(super) fn front(&self) -> Option<&Terms> {
+        self.slots.front().map(|(terms, _)| terms)
+    }
+
+    pub(super) fn back(&self) -> Option<&Terms> {
+        self.slots.back().map(|(terms, _)| terms)
+    }
+
+    pub(super) fn push(&mut self, entry: Entry<T>) {
+        debug_assert!(self.back().is_none_or(|last| last.ticket.number < entry.terms.ticket.number));
+        self.len += 1;
+        self.weight += entry.terms.weight as u128;
+        self.slots.push_back((entry.terms, Some(entry.task)));
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Entry<T>> {
+        self.remove_at(0)
+    }
+
+    pub(super) fn remove(&mut self, ticket: Ticket) -> Option<Entry<T>> {
+        self.remove_at(self.position(ticket)?)
+    }
+
+    fn position(&self, ticket: Ticket) -> Option<usize> {
+        self.slots.binary_search_by_key(&ticket.number, |(terms, _)| terms.ticket.number).ok()
+    }
+
+    pub(super) fn contains(&self, ticket: Ticket) -> bool {
+        self.position(ticket).is_some_and(|index| self.slots[index].1.is_some())
+    }
+
+    #[inline]
+    fn remove_at(&mut self, index: usize) -> Option<Entry<T>> {
+        let (terms, task) = self.slots.get_mut(index)?;
+        let entry = Entry { task: task.take()?, terms: *terms };
+        self.len -= 1;
+        self.weight -= entry.terms.weight as u128;
+        while self.slots.front().is_some_and(|(_, task)| task.is_none()) {
+            self.slots.pop_front();
+        }
+        if self.slots.len() > self.len {
+            self.close_holes();
+        }
+        if self.slots.capacity() > KEPT_CAPACITY && self.slots.len() < self.slots.capacity() / 8 {
+            self.slots.shrink_to(KEPT_CAPACITY.max(self.slots.len() * 2));
+        }
+        Some(entry)
+    }
+
+    fn close_holes(&mut self) {
+        while self.slots.back().is_some_and(|(_, task)| task.is_none()) {
+            self.slots.pop_back();
+        }
+        // Only once holes outnumber jobs, so that each removal pays for a constant share.
+        if self.slots.len() > 2 * self.len {
+            self.slots.retain(|(_, task)| task.is_some());
+        }
+    }
+}

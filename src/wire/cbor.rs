@@ -1,0 +1,161 @@
+//! CBOR from outside is scanned before serde sees it, because serde reserves memory on the word
+//! of a declared length.
+
+use std::io::Read;
+
+use ciborium_ll::{Decoder, Encoder, Header};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::codec::MAX_DEPTH;
+use super::exact::Exact;
+use super::fields::Fields;
+use super::{Limits, bad_frame};
+use crate::Error;
+
+pub(super) const NULL: u8 = 0xf6;
+pub(super) const UNDEFINED: u8 = 0xf7;
+const BREAK: u8 = 0xff;
+
+/// The tag that only says "CBOR follows".
+const SELF_DESCRIBED: [u8; 3] = [0xd9, 0xd9, 0xf7];
+
+pub(super) fn encode<T: Serialize + ?Sized>(value: &T, out: &mut Vec<u8>) -> Result<(), String> {
+    ciborium::into_writer(value, out).map_err(|error| match error {
+        ciborium::ser::Error::Io(error) => error.to_string(),
+        ciborium::ser::Error::Value(message) => message,
+    })
+}
+
+pub(super) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, String> {
+    let value = read(&mut bytes)?;
+    if bytes.is_empty() { Ok(value) } else { Err(format!("{} bytes of it were left unread", bytes.len())) }
+}
+
+pub(super) fn decode_byte_string<T: DeserializeOwned>(content: &[u8]) -> Result<T, String> {
+    let mut head = Vec::new();
+    Encoder::from(&mut head).push(Header::Bytes(Some(content.len()))).map_err(|error| error.to_string())?;
+    read(head.chain(content))
+}
+
+fn read<T: DeserializeOwned>(reader: impl Read) -> Result<T, String> {
+    use ciborium::de::{Error, from_reader_with_recursion_limit};
+    from_reader_with_recursion_limit(reader, MAX_DEPTH).map(|Exact(value)| value).map_err(|error| match error {
+        Error::Semantic(_, message) => message,
+        // The scan has ruled out every other kind of malformed input.
+        Error::Syntax(_) => "it holds text that is not UTF-8".to_owned(),
+        Error::Io(_) => "it ends too early".to_owned(),
+        Error::RecursionLimitExceeded => format!("it is nested more than {MAX_DEPTH} levels deep"),
+    })
+}
+
+/// The content of `encoded`, if that is a byte string in one piece.
+pub(super) fn byte_string(encoded: &[u8]) -> Option<&[u8]> {
+    let mut scan = Scan { body: encoded, position: 0, items: 0, limits: Limits::NONE };
+    matches!(scan.header(), Ok(Header::Bytes(Some(_)))).then(|| &encoded[scan.position..])
+}
+
+/// Checks that `body` is one well-formed map within `limits`, and notes where its fields are.
+pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>) -> Result<(), Error> {
+    let position = if body.starts_with(&SELF_DESCRIBED) { SELF_DESCRIBED.len() } else { 0 };
+    let mut scan = Scan { body, position, items: 1, limits };
+    let Header::Map(len) = scan.header()? else { return Err(bad_frame("the envelope is not a map")) };
+    scan.repeat(len, |scan| {
+        let (key, value) = (scan.item(1)?, scan.item(1)?);
+        let mut name = Scan { body: key, position: 0, items: 0, limits };
+        match name.header()? {
+            Header::Text(Some(_)) => fields.set(&key[name.position..], value),
+            Header::Text(None) => fields.set(decode::<String>(key).map_err(bad_frame)?.as_bytes(), value),
+            _ => Ok(()),
+        }
+    })?;
+    match body.len() - scan.position {
+        0 => Ok(()),
+        extra => Err(bad_frame(format!("{extra} trailing bytes follow the envelope"))),
+    }
+}
+
+struct Scan<'a> {
+    body: &'a [u8],
+    position: usize,
+    items: usize,
+    limits: Limits,
+}
+
+impl<'a> Scan<'a> {
+    /// Passes over one item that lies `depth` levels down, and returns its bytes.
+    fn item(&mut self, depth: usize) -> Result<&'a [u8], Error> {
+        let start = self.position;
+        let header = self.header()?;
+        let nests = matches!(header, Header::Array(_) | Header::Map(_) | Header::Tag(_));
+        let depth = depth + usize::from(nests);
+        self.items += 1;
+        self.limits.check_scan(depth, self.items)?;
+        match header {
+            Header::Bytes(Some(len)) | Header::Text(Some(len)) => self.advance(len)?,
+            Header::Bytes(None) | Header::Text(None) => self.repeat(None, |scan| scan.chunk(header))?,
+            Header::Array(len) => self.repeat(len, |scan| scan.item(depth).map(drop))?,
+            Header::Map(len) => self.repeat(len, |scan| scan.item(depth).and_then(|_| scan.item(depth)).map(drop))?,
+            Header::Tag(_) => _ = self.item(depth)?,
+            Header::Break => return Err(malformed(start)),
+            Header::Positive(_) | Header::Negative(_) | Header::Float(_) | Header::Simple(_) => {}
+        }
+        Ok(&self.body[start..self.position])
+    }
+
+    /// Passes over one piece of a string of indefinite length.
+    fn chunk(&mut self, string: Header) -> Result<(), Error> {
+        let start = self.position;
+        match (string, self.header()?) {
+            (Header::Bytes(_), Header::Bytes(Some(len))) | (Header::Text(_), Header::Text(Some(len))) => {
+                self.advance(len)
+            }
+            _ => Err(malformed(start)),
+        }
+    }
+
+    /// Calls `part` as often as `len` says, or until a break.
+    fn repeat(
+        &mut self,
+        len: Option<usize>,
+        mut part: impl FnMut(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let Some(len) = len else {
+            while self.body.get(self.position) != Some(&BREAK) {
+                part(self)?;
+            }
+            return self.advance(1);
+        };
+        self.require(len)?;
+        (0..len).try_for_each(|_| part(self))
+    }
+
+    #[inline]
+    fn header(&mut self) -> Result<Header, Error> {
+        let mut decoder = Decoder::from(&self.body[self.position..]);
+        let header = decoder.pull().map_err(|error| match error {
+            ciborium_ll::Error::Io(_) => bad_frame("the CBOR is truncated: it ends inside a value"),
+            ciborium_ll::Error::Syntax(_) => malformed(self.position),
+        })?;
+        self.position += decoder.offset();
+        Ok(header)
+    }
+
+    fn advance(&mut self, len: usize) -> Result<(), Error> {
+        self.require(len).map(|()| self.position += len)
+    }
+
+    fn require(&self, len: usize) -> Result<(), Error> {
+        let left = self.body.len() - self.position;
+        if len > left {
+            return Err(bad_frame(format!(
+                "the CBOR is truncated: it declares a length of {len} with {left} bytes left"
+            )));
+        }
+        Ok(())
+    }
+}
+
+fn malformed(position: usize) -> Error {
+    bad_frame(format!("malformed CBOR at byte {position} of the body"))
+}

@@ -1,0 +1,65 @@
+//! JSON envelopes, held to the same limits as CBOR.
+
+use std::fmt;
+
+use serde::Deserializer as _;
+use serde::de::{self, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::fields::Fields;
+use super::{Limits, bad_frame};
+use crate::Error;
+
+/// Checks that `body` is one well-formed object within `limits`, and notes where its fields are.
+pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>) -> Result<(), Error> {
+    let excess = first_excess(body, limits);
+    // What comes before the excess may hold the id, which the error reply needs.
+    let within_limits = &body[..excess.as_ref().map_or(body.len(), |(position, _)| *position)];
+    let mut parser = serde_json::Deserializer::from_slice(within_limits);
+    let parsed = parser.deserialize_map(Split(fields)).and_then(|()| parser.end());
+    match excess {
+        Some((_, error)) => Err(error),
+        None => parsed.map_err(|error| bad_frame(format!("bad JSON envelope: {error}"))),
+    }
+}
+
+fn first_excess(body: &[u8], limits: Limits) -> Option<(usize, Error)> {
+    let (mut depth, mut items) = (0usize, 1);
+    let mut bytes = body.iter().enumerate();
+    while let Some((position, byte)) = bytes.next() {
+        match byte {
+            b'"' => {
+                while let Some((_, byte)) = bytes.find(|(_, byte)| matches!(byte, b'"' | b'\\'))
+                    && *byte == b'\\'
+                {
+                    bytes.next();
+                }
+            }
+            b'[' | b'{' => (depth, items) = (depth + 1, items + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' | b':' => items += 1,
+            _ => continue,
+        }
+        if let Err(error) = limits.check_scan(depth, items) {
+            return Some((position, error));
+        }
+    }
+    None
+}
+
+struct Split<'f, 'a>(&'f mut Fields<'a>);
+
+impl<'a> Visitor<'a> for Split<'_, 'a> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
+        while let Some((name, value)) = map.next_entry::<String, &RawValue>()? {
+            self.0.set(name.as_bytes(), value.get().as_bytes()).map_err(de::Error::custom)?;
+        }
+        Ok(())
+    }
+}

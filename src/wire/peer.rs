@@ -1,0 +1,51 @@
+//! The sender of a series of frames.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Id;
+use crate::Error;
+use crate::ledger::KeyDigest;
+
+/// One sender of frames, such as a connection. Clones are the same peer.
+///
+/// Among frames [sent by](super::Frame::sent_by) one peer, an id that is already in flight is
+/// refused with `duplicate_id`. A frame without a peer is its own sender.
+#[derive(Clone, Debug, Default)]
+pub struct Peer {
+    in_flight: Arc<Mutex<HashSet<Id>>>,
+    pub(super) scope: Option<KeyDigest>,
+}
+
+impl Peer {
+    /// A peer whose idempotency keys are shared with every unscoped submission.
+    pub fn new() -> Self {
+        Peer::default()
+    }
+
+    /// A peer whose idempotency keys lie in `scope`; see
+    /// [`Submit::key_scope`](crate::Submit::key_scope). A frame cannot choose its own scope.
+    pub fn scoped(scope: impl AsRef<[u8]>) -> Self {
+        Peer { scope: Some(KeyDigest::of(scope.as_ref())), ..Peer::default() }
+    }
+
+    pub(super) fn claim(&self, id: &Id) -> Result<IdInFlight, Error> {
+        match self.in_flight.lock().insert(id.clone()) {
+            true => Ok(IdInFlight { peer: self.clone(), id: id.clone() }),
+            false => Err(Error::DuplicateId),
+        }
+    }
+}
+
+pub(super) struct IdInFlight {
+    peer: Peer,
+    id: Id,
+}
+
+impl Drop for IdInFlight {
+    fn drop(&mut self) {
+        self.peer.in_flight.lock().remove(&self.id);
+    }
+}

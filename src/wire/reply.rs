@@ -1,0 +1,53 @@
+//! The frame that answers a request.
+
+use std::fmt::Display;
+
+use serde::Serialize;
+
+use super::{Codec, Envelope, Frame, Id, Limits, cbor, excerpt};
+use crate::contain::{contain, discard};
+use crate::error::Outcome;
+use crate::{Error, Failure};
+
+pub(super) struct ReplyTo {
+    pub(super) id: Id,
+    pub(super) codec: Codec,
+    /// The request's payload was raw, so an output that is a byte string goes back raw too.
+    pub(super) raw: bool,
+    pub(super) limits: Limits,
+}
+
+impl ReplyTo {
+    pub(super) fn frame<T: Serialize, E: Display>(self, outcome: Outcome<T, E>) -> Frame {
+        let encoded = match &outcome {
+            Ok(output) => contain(|| self.result(output))
+                .unwrap_or_else(|cause| Err(Error::BadOutput { cause }))
+                .map_err(|error| Failure::from(&error)),
+            Err(error) => Err(error.into()),
+        };
+        discard(outcome);
+        encoded.unwrap_or_else(|failure| error_frame(Some(self.id), failure, self.codec, self.limits))
+    }
+
+    pub(super) fn result<T: Serialize>(&self, output: &T) -> Result<Frame, Error> {
+        let mut as_cbor = Vec::new();
+        let raw = (self.raw && cbor::encode(output, &mut as_cbor).is_ok()).then(|| cbor::byte_string(&as_cbor));
+        let id = self.id.clone();
+        let written = match raw.flatten() {
+            Some(payload) => Frame::write_raw(&Envelope::Result { id, payload }, self.codec, self.limits),
+            None => Frame::write(&Envelope::Result { id, payload: output }.written(), None, self.codec, self.limits),
+        };
+        written.map_err(|error| match error {
+            Error::BadFrame { cause } | Error::TooLarge { cause } => Error::BadOutput { cause },
+            other => other,
+        })
+    }
+}
+
+pub(super) fn error_frame(id: Option<Id>, mut failure: Failure, codec: Codec, limits: Limits) -> Frame {
+    // JSON may write six bytes for each.
+    if failure.message.len() > limits.bytes.min(u32::MAX as usize) / 8 {
+        failure.message = excerpt(&failure.message);
+    }
+    Frame::encode(&Envelope::<()>::Error { id, failure }, codec).expect("a short message always encodes")
+}
