@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::{hint, io, thread};
 
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler, Message, WeakAddr};
@@ -15,10 +15,17 @@ use super::Supervisor;
 use super::supervisor::WorkerReport;
 use crate::contain::{contain, discard};
 use crate::engine::{Engine, SharedTask, Turn};
-use crate::queue::{Next, WhenEmpty};
+use crate::queue::{Look, Next};
 
-/// About what it costs to put a thread to sleep and wake it again.
+/// About what it costs to put a thread to sleep and wake it again. The spinner gives its core to
+/// any thread that wants it.
 const SPIN: Duration = Duration::from_micros(25);
+
+/// Long enough for a submitter to add several brisk jobs.
+const GATHER: Duration = Duration::from_nanos(1500);
+
+/// How long a job can wait for a standby, before the operating system's timer slack.
+const NAP: Duration = Duration::from_micros(100);
 
 pub(crate) type StateFactory = Arc<dyn Fn() -> Result<Box<dyn Any>, String> + Send + Sync>;
 
@@ -101,40 +108,61 @@ impl Worker {
         let (engine, seat) = (&*self.engine, self.seat);
         let state = self.state.as_deref_mut().expect("a live worker has its state");
         let mut next: Next<SharedTask> = Next::Retry;
+        let mut now = None;
         loop {
+            if !matches!(next, Next::Run(_) | Next::Retry) {
+                engine.courier.send_batch();
+            }
             next = match next {
                 Next::Run(task) => {
                     self.jobs_before_recycling -= 1;
-                    let mut turn = Turn::new(engine, seat, self.jobs_before_recycling > 0);
+                    let mut turn = Turn::new(engine, seat, self.jobs_before_recycling > 0, now);
                     task.run(state, &mut turn);
                     if !turn.goes_on {
                         engine.update(|queue| queue.worker_starting(seat));
                         return Poll::Ready(());
                     }
+                    now = turn.now();
                     turn.next
                 }
-                Next::Retry => engine.take(seat, WhenEmpty::Search),
-                Next::Spin if spin_for_jobs(engine) => Next::Retry,
+                Next::Retry => engine.take(seat, Look::First),
+                Next::Gather => {
+                    spin(GATHER, hint::spin_loop, || false);
+                    engine.take(seat, Look::Again)
+                }
+                Next::Spin if spin(SPIN, thread::yield_now, || engine.seems_to_have_jobs()) => engine.take(seat, Look::Again),
                 Next::Spin | Next::LastLook => {
                     engine.worker_wakers[seat].register(cx.waker());
-                    engine.take(seat, WhenEmpty::Park)
+                    engine.take(seat, Look::Last)
                 }
+                Next::Nap => stand_by(engine, seat),
                 Next::Park => return Poll::Pending,
             };
         }
     }
 }
 
-fn spin_for_jobs(engine: &Engine) -> bool {
+/// Says whether `is_over` came true within `limit`.
+fn spin(limit: Duration, relax: fn(), is_over: impl Fn() -> bool) -> bool {
     let began = Instant::now();
-    while began.elapsed() < SPIN {
-        // Any thread that wants this core gets it, and arrivals gather meanwhile.
-        thread::yield_now();
-        if engine.seems_to_have_jobs() {
+    while began.elapsed() < limit {
+        relax();
+        if is_over() {
             return true;
         }
     }
     false
+}
+
+fn stand_by(engine: &Engine, seat: usize) -> Next<SharedTask> {
+    let mut watch = engine.courier.watch();
+    loop {
+        thread::sleep(NAP);
+        match engine.take(seat, Look::Again) {
+            Next::Nap => watch.do_round(),
+            next => return next,
+        }
+    }
 }
 
 impl Drop for Worker {

@@ -12,10 +12,8 @@ pub(crate) fn contain<R>(code: impl FnOnce() -> R) -> Result<R, String> {
 
 /// Runs user code whose panic belongs to no caller.
 #[inline]
-pub(crate) fn contain_and_log(code: impl FnOnce()) {
-    if let Err(message) = contain(code) {
-        tracing::error!(panic = message, "user code panicked outside a job");
-    }
+pub(crate) fn contain_and_log<R>(code: impl FnOnce() -> R) -> Option<R> {
+    contain(code).inspect_err(|message| tracing::error!(panic = message, "user code panicked outside a job")).ok()
 }
 
 /// Drops a user's value.

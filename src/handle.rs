@@ -2,14 +2,19 @@
 
 use std::convert::Infallible;
 use std::fmt::{self, Debug};
+use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use crate::Error;
-use crate::engine::{Departure, Engine, SlotOwner};
+use crate::engine::{Departure, Engine, RelayId, SlotOwner};
 use crate::pending::block_on;
 use crate::queue::Place;
+
+/// How often a caller whose outcome is imminent yields to its executor before it lets the thread
+/// sleep: a few microseconds in all, less than the sleep and the wake would cost.
+const YIELDS: u8 = 32;
 
 /// A submitted job, from [`Pool::submit`](crate::Pool::submit). Await it for the outcome.
 /// Dropping it detaches the job, which runs all the same.
@@ -17,12 +22,26 @@ pub struct JobHandle<T, E = Infallible> {
     owner: Arc<dyn SlotOwner<T, E>>,
     /// `None` if the outcome was decided at admission.
     place: Option<(Arc<Engine>, Place)>,
+    relay: RelayId,
+    yields_left: u8,
     taken: bool,
 }
 
 impl<T, E> JobHandle<T, E> {
-    pub(crate) fn new(owner: Arc<dyn SlotOwner<T, E>>, engine: &Arc<Engine>, place: Option<Place>) -> Self {
-        JobHandle { owner, place: place.map(|place| (engine.clone(), place)), taken: false }
+    #[inline(always)]
+    pub(crate) fn new(
+        owner: Arc<dyn SlotOwner<T, E>>,
+        engine: &Arc<Engine>,
+        place: Option<Place>,
+        is_imminent: bool,
+    ) -> Self {
+        JobHandle {
+            owner,
+            place: place.map(|place| (engine.clone(), place)),
+            relay: RelayId::default(),
+            yields_left: if is_imminent { YIELDS } else { 0 },
+            taken: false,
+        }
     }
 
     /// Cancels the job, unless it has ended. A waiting job never starts. A running one sees
@@ -53,7 +72,16 @@ impl<T, E> Future for JobHandle<T, E> {
     type Output = Result<T, Error<E>>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let outcome = ready!(self.owner.slot().poll(cx));
+        let relay = mem::replace(&mut self.relay, RelayId::of_this_thread());
+        if self.yields_left > 0 && !self.is_finished() {
+            self.yields_left -= 1;
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let outcome = ready!(self.owner.slot().poll(cx, self.relay));
+        if let Some((engine, _)) = &self.place {
+            engine.courier.relay(relay);
+        }
         self.taken = true;
         Poll::Ready(outcome)
     }

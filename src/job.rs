@@ -69,6 +69,10 @@ impl<S> JobContext<S> {
         JobContext { task, worker, state: PhantomData }
     }
 
+    pub(crate) fn into_task(self) -> Arc<dyn Task> {
+        self.task
+    }
+
     /// Whether the job was cancelled, timed out or outlasted the pool. Its result will then be
     /// discarded, so a long job should check now and then, and return.
     pub fn is_cancelled(&self) -> bool {

@@ -17,6 +17,7 @@ mod metrics;
 mod names;
 mod pending;
 mod pool;
+mod prefetch;
 mod queue;
 mod settings;
 mod stats;

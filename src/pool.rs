@@ -40,7 +40,7 @@ impl<S: 'static> Pool<S> {
             admission.submission.refuse(error);
             None
         });
-        Reply(JobHandle::new(admission.submission, &self.engine, place))
+        Reply(JobHandle::new(admission.submission, &self.engine, place, admission.is_imminent))
     }
 
     /// Submits a job or a [`Submit`] without ever waiting for room. Dropping the handle detaches
@@ -56,7 +56,7 @@ impl<S: 'static> Pool<S> {
         let Submit { job, options } = job.into();
         let admission = self.engine.admit(job, &options, Slot::new(), Route { can_wait: false, mailed: false });
         match admission.verdict {
-            Ok(place) => Ok(JobHandle::new(admission.submission, &self.engine, place)),
+            Ok(place) => Ok(JobHandle::new(admission.submission, &self.engine, place, admission.is_imminent)),
             Err(error) => {
                 let job = admission.submission.take_job().expect("a refused submission keeps its job");
                 Err(Refused { error, submit: Box::new(Submit { job, options }) })

@@ -127,7 +127,7 @@ impl WorkerNode {
             Duty::Starting => ActorState::Starting,
             Duty::BackingOff => ActorState::BackingOff,
             Duty::Busy if job.is_some() => ActorState::Running,
-            Duty::Busy | Duty::Searching | Duty::Parked => ActorState::Idle,
+            Duty::Busy | Duty::Searching | Duty::StandingBy | Duty::Parked => ActorState::Idle,
             Duty::Retiring => ActorState::Stopping,
         };
         let last_failure = seat.last_failure.as_ref().map(|failure| LastFailure::new(failure, now));

@@ -1,6 +1,7 @@
 //! Compares the pool with `web::block`, rayon, `SyncArbiter` and ractor's factory.
 //!
-//! `cargo bench -- burst` runs the loads whose name holds "burst". `ROUNDS=41` runs longer.
+//! `cargo bench -- burst` runs the loads whose name holds "burst". `ROUNDS=41` runs longer,
+//! and `ONLY=pool.send,rayon` leaves out the other contenders.
 
 mod contenders;
 mod harness;
@@ -22,7 +23,7 @@ const LOADS: [Load; 9] = [
     Load { name: "empty jobs, 64 callers", ..EMPTY },
     Load { name: "empty jobs, 1,024 callers", shape: Shape::Callers(1024), ..EMPTY },
     Load { name: "empty jobs, burst of 100,000", shape: Shape::Burst(100_000), ..EMPTY },
-    Load { name: "empty jobs, 4 threads of 64 callers", threads: 4, ..EMPTY },
+    Load { name: "empty jobs, 4 workers, 4 threads of 64 callers", workers: 4, threads: 4, ..EMPTY },
     Load { name: "empty jobs, 8 workers, 4 threads of 64 callers", workers: 8, threads: 4, ..EMPTY },
     Load { name: "round trip, one caller", shape: Shape::Callers(1), ..EMPTY },
     Load { name: "20 µs jobs, 64 callers", work: |number| Work::lasting(number, Duration::from_micros(20)), ..EMPTY },
@@ -89,10 +90,20 @@ fn report(contenders: &[Contender]) {
         let [_, cpu, _] = quartiles(contender.samples.iter().map(|sample| sample.cpu_nanos_per_job));
         println!("  {:<30} {:>12.0} {cpu:>14.0}", contender.name, median_rate(contender));
     }
-    let named = |name: &&str| contenders.iter().find(|contender| contender.name == *name).unwrap();
+    if env::var("RAW").is_ok() {
+        for c in contenders {
+            eprintln!(
+                "{:12.12} {}",
+                c.name,
+                c.samples.iter().map(|s| format!("{:.1}", s.jobs_per_second / 1e6)).collect::<Vec<_>>().join(" ")
+            );
+        }
+    }
+    let named = |name: &&str| contenders.iter().find(|contender| contender.name == *name);
     for (name, others) in COMPARISONS {
-        let fastest = others.iter().map(named).max_by(|a, b| median_rate(a).total_cmp(&median_rate(b))).unwrap();
-        let rounds = named(&name).samples.iter().zip(&fastest.samples);
+        let fastest = others.iter().filter_map(named).max_by(|a, b| median_rate(a).total_cmp(&median_rate(b)));
+        let (Some(ours), Some(fastest)) = (named(&name), fastest) else { continue };
+        let rounds = ours.samples.iter().zip(&fastest.samples);
         let [low, median, high] = quartiles(rounds.map(|(ours, theirs)| ours.jobs_per_second / theirs.jobs_per_second));
         println!("  {median:.2}x ({low:.2}-{high:.2})  {name} / {}", fastest.name);
     }
@@ -106,6 +117,9 @@ fn main() {
         if filters.is_empty() || filters.iter().any(|filter| load.name.contains(filter)) {
             println!("\n{}", load.name);
             let mut contenders = contenders(load);
+            if let Ok(only) = env::var("ONLY") {
+                contenders.retain(|contender| only.split(',').any(|name| contender.name.starts_with(name)));
+            }
             race(&mut contenders, rounds);
             report(&contenders);
         }

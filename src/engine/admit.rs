@@ -17,10 +17,11 @@ pub(crate) struct Admission<J: Job, C> {
     /// Where the caller now waits: nowhere, if it was answered from the ledger. A refused
     /// submission still holds its job, and has not been answered.
     pub(crate) verdict: Result<Option<Place>, Error>,
+    pub(crate) is_imminent: bool,
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit<J: Job, C: Caller<J::Output, J::Error>>(
         &self,
         job: J,
@@ -35,21 +36,24 @@ impl Engine {
             submitted,
             deadline: options.timeout.map_or(Time::NEVER, |timeout| submitted.after(timeout)),
         };
-        let (key, bad_key) = match options.keying.as_deref().and_then(|keying| HeldKey::new(self, keying)) {
-            None => (None, None),
-            Some(Ok(key)) => (Some(Box::new(key)), None),
-            Some(Err(error)) => (None, Some(error)),
+        let key = options.keying.as_deref().and_then(|keying| HeldKey::new(self, keying));
+        let (key, bad_key) = match key.transpose() {
+            Ok(key) => (key, None),
+            Err(error) => (None, Some(error)),
         };
         let submission = Arc::new(Submission::new(job, key, caller));
+        let mut is_imminent = false;
         let verdict = match (&submission.key, bad_key) {
             (_, Some(error)) => Err(self.count_refusal(error)),
             (Some(key), _) => self.admit_keyed(&submission, key, terms, route),
             (None, None) => {
-                let offered = self.queue.offer(Entry { terms, task: submission.clone() }, route);
-                self.apply(offered).map(|ticket| Some(Place::Job(ticket)))
+                self.apply(self.queue.offer(Entry { terms, task: submission.clone() }, route)).map(|accepted| {
+                    is_imminent = accepted.is_imminent;
+                    Some(Place::Job(accepted.ticket))
+                })
             }
         };
-        Admission { submission, verdict }
+        Admission { submission, verdict, is_imminent }
     }
 
     /// Admits a job that came as a message.
@@ -60,7 +64,7 @@ impl Engine {
         F: FnOnce(Outcome<J::Output, J::Error>) -> R + Send + 'static,
     {
         let route = Route { can_wait: is_awaited, mailed: true };
-        let Admission { submission, verdict } = self.admit(submit.job, &submit.options, caller, route);
+        let Admission { submission, verdict, .. } = self.admit(submit.job, &submit.options, caller, route);
         match verdict {
             Ok(Some(place)) => submission.caller.leave_when_dropped(self, place),
             Ok(None) => {}

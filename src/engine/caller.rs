@@ -3,29 +3,39 @@
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Waker};
 
-use parking_lot::Mutex;
+use super::brief_lock::BriefLock;
 use tokio::sync::oneshot;
 use tokio::task::unconstrained;
 
+use super::courier::{RelayId, Wake};
 use super::{Departure, Engine};
 use crate::error::Outcome;
 use crate::queue::Place;
 
 pub(crate) trait Caller<T, E>: Send + Sync + 'static {
+    /// Whether `answer` returns any wake that is needed, where others make it themselves.
+    const LEAVES_WAKING: bool;
+
     /// Delivers the first outcome and drops any other. May run user code, but not under a lock.
-    fn answer(&self, outcome: Outcome<T, E>);
+    /// Returns the wake that it leaves to be made.
+    fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake>;
 
     /// Whether `answer` would hand the outcome over without dropping or encoding it.
     fn takes_promptly(&self) -> bool;
 }
 
 /// The caller that holds a handle.
-pub(crate) struct Slot<T, E>(Mutex<SlotState<T, E>>);
+pub(crate) struct Slot<T, E> {
+    state: BriefLock<SlotState<T, E>>,
+    /// Whether `state` is `Awaited`, for those who need no more than that.
+    is_awaited: AtomicBool,
+}
 
 enum SlotState<T, E> {
-    Awaited(Option<Waker>),
+    Awaited(Option<Wake>),
     Filled(Outcome<T, E>),
     /// The outcome was taken, or the handle dropped.
     Closed,
@@ -38,14 +48,14 @@ pub(crate) trait SlotOwner<T, E>: Send + Sync {
 
 impl<T, E> Slot<T, E> {
     pub(crate) fn new() -> Self {
-        Slot(Mutex::new(SlotState::Awaited(None)))
+        Slot { state: BriefLock::new(SlotState::Awaited(None)), is_awaited: AtomicBool::new(true) }
     }
 
-    pub(crate) fn poll(&self, cx: &Context<'_>) -> Poll<Outcome<T, E>> {
-        let mut state = self.0.lock();
-        if let SlotState::Awaited(waker) = &mut *state {
-            if !waker.as_ref().is_some_and(|waker| waker.will_wake(cx.waker())) {
-                let replaced = waker.replace(cx.waker().clone());
+    pub(crate) fn poll(&self, cx: &Context<'_>, relay: RelayId) -> Poll<Outcome<T, E>> {
+        let mut state = self.state.lock();
+        if let SlotState::Awaited(wake) = &mut *state {
+            if !wake.as_ref().is_some_and(|wake| wake.relay == relay && wake.waker.will_wake(cx.waker())) {
+                let replaced = wake.replace(Wake { waker: cx.waker().clone(), relay });
                 drop(state);
                 drop(replaced);
             }
@@ -58,27 +68,27 @@ impl<T, E> Slot<T, E> {
     }
 
     pub(crate) fn is_awaited(&self) -> bool {
-        matches!(*self.0.lock(), SlotState::Awaited(_))
+        self.is_awaited.load(Ordering::Acquire)
     }
 
     /// Drops any outcome here, on the handle's thread, and says whether one was still to come.
     pub(crate) fn close(&self) -> bool {
-        let state = mem::replace(&mut *self.0.lock(), SlotState::Closed);
+        self.is_awaited.store(false, Ordering::Release);
+        let state = mem::replace(&mut *self.state.lock(), SlotState::Closed);
         matches!(state, SlotState::Awaited(_))
     }
 }
 
 impl<T: Send + 'static, E: Send + 'static> Caller<T, E> for Slot<T, E> {
-    fn answer(&self, outcome: Outcome<T, E>) {
-        let mut state = self.0.lock();
-        if let SlotState::Awaited(waker) = &mut *state {
-            let waker = waker.take();
-            *state = SlotState::Filled(outcome);
-            drop(state);
-            if let Some(waker) = waker {
-                waker.wake();
-            }
-        }
+    const LEAVES_WAKING: bool = true;
+
+    fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake> {
+        let mut state = self.state.lock();
+        let SlotState::Awaited(wake) = &mut *state else { return None };
+        let wake = wake.take();
+        *state = SlotState::Filled(outcome);
+        self.is_awaited.store(false, Ordering::Release);
+        wake
     }
 
     fn takes_promptly(&self) -> bool {
@@ -89,14 +99,14 @@ impl<T: Send + 'static, E: Send + 'static> Caller<T, E> for Slot<T, E> {
 /// The caller that sent a message to the pool address. `F` makes its reply, of type `R`.
 pub(crate) struct Mailed<R, F> {
     /// `None` for `do_send`, and once answered.
-    reply: Mutex<Option<(oneshot::Sender<R>, F)>>,
+    reply: BriefLock<Option<(oneshot::Sender<R>, F)>>,
     prompt: bool,
 }
 
 impl<R, F> Mailed<R, F> {
     pub(crate) fn new(sender: Option<oneshot::Sender<R>>, convert: F, converts_promptly: bool) -> Self {
         let prompt = converts_promptly && sender.is_some();
-        Mailed { reply: Mutex::new(sender.map(|sender| (sender, convert))), prompt }
+        Mailed { reply: BriefLock::new(sender.map(|sender| (sender, convert))), prompt }
     }
 
     /// Makes dropping the actix `Request` act like dropping a handle's future: the channel wakes
@@ -119,7 +129,7 @@ struct Leave {
     place: Place,
 }
 
-impl Wake for Leave {
+impl std::task::Wake for Leave {
     fn wake(self: Arc<Self>) {
         self.engine.leave(self.place, Departure::Dropped);
     }
@@ -130,11 +140,12 @@ where
     R: Send + 'static,
     F: FnOnce(Outcome<T, E>) -> R + Send + 'static,
 {
-    fn answer(&self, outcome: Outcome<T, E>) {
-        let reply = self.reply.lock().take();
-        if let Some((sender, convert)) = reply {
-            _ = sender.send(convert(outcome));
-        }
+    const LEAVES_WAKING: bool = false;
+
+    fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake> {
+        let (sender, convert) = self.reply.lock().take()?;
+        _ = sender.send(convert(outcome));
+        None
     }
 
     fn takes_promptly(&self) -> bool {

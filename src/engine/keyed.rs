@@ -42,13 +42,15 @@ pub(crate) struct HeldKey<T> {
 }
 
 impl<T> HeldKey<T> {
-    pub(super) fn new(engine: &Engine, keying: &Keying<T>) -> Option<Result<Self, Error>> {
-        Some(keying.key.as_ref()?.as_ref().map_err(Error::clone).map(|key| HeldKey {
-            id: engine.keys.new_caller(keying.scope.map_or(key.digest, |scope| key.digest.within(scope))),
-            fingerprint: key.fingerprint,
-            release_on_failure: keying.release_on_failure,
-            store: key.store,
-            replay: key.replay,
+    pub(super) fn new(engine: &Engine, keying: &Keying<T>) -> Option<Result<Box<Self>, Error>> {
+        Some(keying.key.as_ref()?.as_ref().map_err(Error::clone).map(|key| {
+            Box::new(HeldKey {
+                id: engine.keys.new_caller(keying.scope.map_or(key.digest, |scope| key.digest.within(scope))),
+                fingerprint: key.fingerprint,
+                release_on_failure: keying.release_on_failure,
+                store: key.store,
+                replay: key.replay,
+            })
         }))
     }
 
@@ -119,7 +121,7 @@ impl Engine {
                     let verdict;
                     (verdict, effects) = self.queue.offer(entry, route);
                     offered = true;
-                    verdict?
+                    verdict?.ticket
                 }
             };
             if terms.deadline != Time::NEVER {

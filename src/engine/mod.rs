@@ -2,9 +2,12 @@
 
 mod admit;
 mod bell;
+mod brief_lock;
 mod caller;
+mod courier;
 mod keyed;
 mod submission;
+mod turn;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -14,15 +17,18 @@ use tokio::sync::Notify;
 
 pub(crate) use self::bell::Bell;
 pub(crate) use self::caller::{Mailed, Slot, SlotOwner};
+use self::courier::Courier;
+pub(crate) use self::courier::RelayId;
 use self::keyed::Joiner;
+pub(crate) use self::turn::Turn;
 use crate::Error;
-use crate::clock::{Clock, Time};
+use crate::clock::Clock;
 use crate::ledger::KeyTable;
-use crate::queue::{Effect, Ending, Interruption, Next, Place, Queue, SharedQueue, WhenEmpty};
+use crate::queue::{Effect, Interruption, Look, Next, Place, Queue, SharedQueue};
 use crate::settings::Settings;
 
 /// A job of any type, as the queue holds it.
-pub(crate) trait Task: Send + Sync {
+pub(crate) trait Task: Any + Send + Sync {
     fn name(&self) -> &'static str;
     fn is_cancelled(&self) -> bool;
     /// Runs the job, calls [`Turn::finish`] and delivers the outcome.
@@ -54,12 +60,13 @@ pub(crate) struct Engine {
     pub(crate) settings: Settings,
     pub(crate) clock: Clock,
     pub(crate) keys: KeyTable<Arc<dyn Joiner>>,
-    queue: SharedQueue<SharedTask>,
+    queue: SharedQueue<dyn Task>,
     /// One for each seat.
     pub(crate) worker_wakers: Box<[AtomicWaker]>,
     pub(crate) scheduler_bell: Arc<Bell>,
     pub(crate) supervisor_bell: Arc<Bell>,
     pub(crate) ledger_bell: Arc<Bell>,
+    pub(crate) courier: Courier,
     became_idle: Notify,
 }
 
@@ -76,6 +83,7 @@ impl Engine {
             scheduler_bell: Arc::default(),
             supervisor_bell: Arc::default(),
             ledger_bell: Arc::default(),
+            courier: Courier::default(),
             became_idle: Notify::new(),
             settings,
         }
@@ -90,7 +98,7 @@ impl Engine {
         self.apply(self.queue.inspect(read))
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply<R>(&self, (value, effects): (R, Vec<Effect<SharedTask>>)) -> R {
         if !effects.is_empty() {
             self.carry_out(effects);
@@ -137,41 +145,11 @@ impl Engine {
         }
     }
 
-    pub(crate) fn take(&self, seat: usize, when_empty: WhenEmpty) -> Next<SharedTask> {
-        self.apply(self.queue.take(seat, self.clock.now(), when_empty))
+    pub(crate) fn take(&self, seat: usize, look: Look) -> Next<SharedTask> {
+        self.apply(self.queue.take(seat, self.clock.now(), look))
     }
 
     pub(crate) fn seems_to_have_jobs(&self) -> bool {
         self.queue.seems_to_have_jobs()
-    }
-}
-
-/// One job's time on a worker.
-///
-/// The job's end is counted before its caller hears of it, so a caller that has its outcome
-/// finds the seat free and the stats up to date.
-pub(crate) struct Turn<'a> {
-    engine: &'a Engine,
-    seat: usize,
-    ended: Time,
-    /// Whether the worker takes another job after this one.
-    pub(crate) goes_on: bool,
-    pub(crate) next: Next<SharedTask>,
-}
-
-impl<'a> Turn<'a> {
-    pub(crate) fn new(engine: &'a Engine, seat: usize, goes_on: bool) -> Self {
-        Turn { engine, seat, ended: Time::NEVER, goes_on, next: Next::Retry }
-    }
-
-    /// If delivering the outcome is `prompt`, the next job is claimed under the same lock.
-    /// Otherwise it is left for other workers until delivery is over.
-    fn finish(&mut self, ending: Ending<'_>, prompt: bool) -> Option<Interruption> {
-        self.goes_on &= !matches!(ending, Ending::Panicked(_));
-        self.ended = self.engine.clock.now();
-        let finished = self.engine.queue.finish(self.seat, ending, self.ended, prompt && self.goes_on);
-        let (interruption, next) = self.engine.apply(finished);
-        self.next = next;
-        interruption
     }
 }

@@ -4,13 +4,15 @@ use std::any::{Any, type_name};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
+use super::brief_lock::BriefLock;
 
 use super::caller::Caller;
+use super::courier::Wake;
 use super::keyed::HeldKey;
 use super::{Engine, Slot, SlotOwner, Task, Turn};
 use crate::contain::{contain, contain_and_log, discard};
 use crate::error::Outcome;
+use crate::prefetch::Spot;
 use crate::queue::Ending;
 use crate::{Error, Job, JobContext};
 
@@ -19,7 +21,7 @@ use crate::{Error, Job, JobContext};
 /// The job and the outcome are always taken out before the last reference goes, so dropping a
 /// submission runs no user code and is safe under any lock.
 pub(crate) struct Submission<J: Job, C> {
-    job: Mutex<Option<J>>,
+    job: BriefLock<Option<J>>,
     cancelled: AtomicBool,
     pub(super) key: Option<Box<HeldKey<J::Output>>>,
     pub(super) caller: C,
@@ -27,7 +29,7 @@ pub(crate) struct Submission<J: Job, C> {
 
 impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     pub(super) fn new(job: J, key: Option<Box<HeldKey<J::Output>>>, caller: C) -> Self {
-        Submission { job: Mutex::new(Some(job)), cancelled: AtomicBool::new(false), key, caller }
+        Submission { job: BriefLock::new(Some(job)), cancelled: AtomicBool::new(false), key, caller }
     }
 
     pub(crate) fn take_job(&self) -> Option<J> {
@@ -40,9 +42,15 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         self.answer(Err(error.widen()));
     }
 
-    #[inline]
     pub(super) fn answer(&self, outcome: Outcome<J::Output, J::Error>) {
-        contain_and_log(|| self.caller.answer(outcome));
+        if let Some(wake) = self.deliver(outcome) {
+            wake.make();
+        }
+    }
+
+    #[inline]
+    fn deliver(&self, outcome: Outcome<J::Output, J::Error>) -> Option<Wake> {
+        contain_and_log(|| self.caller.answer(outcome))?
     }
 }
 
@@ -58,24 +66,30 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
     fn run(self: Arc<Self>, state: &mut dyn Any, turn: &mut Turn<'_>) {
         let state = state.downcast_mut().expect("a pool takes only jobs of its own state");
         let job = self.take_job().expect("the queue hands a job out once");
-        let cx = JobContext::new(self.clone(), turn.seat);
-        let mut outcome = match contain(move || job.run(state, &cx)) {
+        let cx = JobContext::new(self, turn.seat);
+        let mut outcome = match contain(|| job.run(state, &cx)) {
             Ok(result) => result.map_err(Error::Failed),
             Err(message) => Err(Error::Panicked { message }),
         };
+        // Lent to the context rather than cloned, which saves two atomic operations.
+        let this: Arc<Self> = Arc::downcast(cx.into_task()).expect("the context holds this submission");
         let ending = match &outcome {
             Ok(_) => Ending::Succeeded,
             Err(Error::Panicked { message }) => Ending::Panicked(message),
             Err(_) => Ending::Failed,
         };
-        let prompt = self.key.is_none() && self.caller.takes_promptly();
+        let prompt = this.key.is_none() && this.caller.takes_promptly();
         if let Some(interruption) = turn.finish(ending, prompt) {
             discard(std::mem::replace(&mut outcome, Err(interruption.error(true))));
         }
-        if let Some(key) = &self.key {
+        if let Some(key) = &this.key {
             key.settle(turn.engine, &outcome, turn.ended);
         }
-        self.answer(outcome);
+        let (wake, spot) = (this.deliver(outcome), Spot::of(&this));
+        // First, so that the caller's thread frees what it allocated.
+        drop(this);
+        let woke_nobody = wake.map_or(C::LEAVES_WAKING, |wake| turn.engine.courier.post(wake, spot));
+        turn.delivered_in_no_time = prompt && woke_nobody;
     }
 
     fn fail(&self, engine: &Engine, error: Error) {

@@ -24,6 +24,8 @@ pub(super) struct Allowance {
     bytes: usize,
     top_priority: i32,
     earliest_deadline: Time,
+    /// Jobs are brisk and a worker is watching for more, so an answer takes a few microseconds.
+    pub(super) is_imminent: bool,
 }
 
 impl Allowance {
@@ -91,7 +93,7 @@ impl<T: Clone> Queue<T> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn accept(&mut self, entry: Entry<T>) {
         self.add_deadline(entry.terms.deadline, Place::Job(entry.terms.ticket));
         self.ready.push(entry);
@@ -141,7 +143,7 @@ impl<T: Clone> Queue<T> {
 
     pub(super) fn allowance(&self) -> Allowance {
         let nobody_to_call = self.crew.count(Duty::Parked) + self.crew.count(Duty::Vacant) == 0;
-        let will_be_seen = nobody_to_call || self.crew.count(Duty::Searching) > 0;
+        let will_be_seen = nobody_to_call || self.crew.count(Duty::Searching) > 0 || self.is_covered();
         if !will_be_seen || self.phase != Phase::Open || self.outage.is_some() || !self.waiters.is_empty() {
             return Allowance::default();
         }
@@ -150,6 +152,8 @@ impl<T: Clone> Queue<T> {
             bytes: self.bounds.bytes - self.waiting_bytes(),
             top_priority: self.ready.last().map_or(i32::MAX, |terms| terms.ticket.priority),
             earliest_deadline: self.deadlines.timer(),
+            is_imminent: self.is_covered()
+                || self.ready.is_empty() && self.crew.has_spinner() && self.pace.lead().is_some(),
         }
     }
 }

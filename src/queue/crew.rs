@@ -16,6 +16,8 @@ pub(crate) enum Duty {
     Busy,
     /// Awake, and bound to look at the queue before doing anything slow.
     Searching,
+    /// Napping while another leads, and bound to look at the queue when the nap ends.
+    StandingBy,
     /// Asleep until it is woken.
     Parked,
     /// Takes no more jobs, and its thread is ending.
@@ -51,7 +53,7 @@ impl<T> Seat<T> {
 pub(crate) struct Crew<T> {
     seats: Vec<Seat<T>>,
     /// How many seats have each duty.
-    counts: [usize; 7],
+    counts: [usize; 8],
     running: usize,
     /// Woken from the top, so that the same few stay warm and the rest can retire.
     parked: Vec<usize>,
@@ -64,7 +66,7 @@ impl<T> Crew<T> {
         let seat =
             |_| Seat { duty: Duty::Vacant, run: None, parked_since: Time::NEVER, restarts: 0, last_failure: None };
         let mut crew =
-            Crew { seats: (0..max).map(seat).collect(), counts: [0; 7], running: 0, parked: Vec::new(), spinner: None };
+            Crew { seats: (0..max).map(seat).collect(), counts: [0; 8], running: 0, parked: Vec::new(), spinner: None };
         crew.counts[Duty::Vacant as usize] = max;
         (0..initial).for_each(|seat| crew.assign(seat, Duty::Starting));
         crew
@@ -80,7 +82,7 @@ impl<T> Crew<T> {
 
     /// Workers that have built their state and take jobs.
     pub(crate) fn ready(&self) -> usize {
-        self.count(Duty::Busy) + self.count(Duty::Searching) + self.count(Duty::Parked)
+        self.count(Duty::Busy) + self.count(Duty::Searching) + self.count(Duty::StandingBy) + self.count(Duty::Parked)
     }
 
     pub(crate) fn running(&self) -> usize {
@@ -132,18 +134,22 @@ impl<T> Crew<T> {
         self.parked.first().map(|&seat| (seat, self.seats[seat].parked_since))
     }
 
+    pub(super) fn has_spinner(&self) -> bool {
+        self.spinner.is_some()
+    }
+
     pub(super) fn claim_spin(&mut self, seat: usize) -> bool {
         *self.spinner.get_or_insert(seat) == seat
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(&mut self, seat: usize, run: Run<T>) {
         self.assign(seat, Duty::Busy);
         self.seats[seat].run = Some(run);
         self.running += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn end(&mut self, seat: usize) -> Option<Run<T>> {
         let run = self.seats[seat].run.take()?;
         self.running -= 1;

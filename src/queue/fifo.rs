@@ -63,6 +63,13 @@ impl<T> Fifo<T> {
         self.slots.back().map(|(terms, _)| terms)
     }
 
+    /// The job `places` behind the front, unless there is a hole there.
+    #[inline]
+    pub(super) fn peek(&self, places: usize) -> Option<&T> {
+        self.slots.get(places)?.1.as_ref()
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry<T>) {
         debug_assert!(self.back().is_none_or(|last| last.ticket.number < entry.terms.ticket.number));
         self.len += 1;
@@ -70,6 +77,7 @@ impl<T> Fifo<T> {
         self.slots.push_back((entry.terms, Some(entry.task)));
     }
 
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Entry<T>> {
         self.remove_at(0)
     }
@@ -86,7 +94,7 @@ impl<T> Fifo<T> {
         self.position(ticket).is_some_and(|index| self.slots[index].1.is_some())
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_at(&mut self, index: usize) -> Option<Entry<T>> {
         let (terms, task) = self.slots.get_mut(index)?;
         let entry = Entry { task: task.take()?, terms: *terms };
@@ -104,6 +112,7 @@ impl<T> Fifo<T> {
         Some(entry)
     }
 
+    #[cold]
     fn close_holes(&mut self) {
         while self.slots.back().is_some_and(|(_, task)| task.is_none()) {
             self.slots.pop_back();

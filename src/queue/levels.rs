@@ -40,29 +40,29 @@ impl<T> Levels<T> {
         self.weight
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry<T>) {
-        let Ticket { number, priority } = entry.terms.ticket;
-        let weight = entry.terms.weight;
-        match self.levels.get_mut(&priority) {
-            Some(level) => level.jobs.push(entry),
-            None => {
-                if self.is_empty() {
-                    self.levels.pop_first();
-                    self.by_age.pop_first();
-                }
-                let mut jobs = Fifo::default();
-                jobs.push(entry);
-                self.levels.insert(priority, Level { jobs, indexed_as: number });
-                self.by_age.insert(number, priority);
-            }
-        }
+        let ticket = entry.terms.ticket;
         self.len += 1;
-        self.weight += weight as u128;
+        self.weight += entry.terms.weight as u128;
+        match self.levels.get_mut(&ticket.priority) {
+            Some(level) => level.jobs.push(entry),
+            None => self.add_level(ticket).push(entry),
+        }
+    }
+
+    fn add_level(&mut self, first: Ticket) -> &mut Fifo<T> {
+        let dry = self.levels.first_entry().filter(|level| level.get().jobs.is_empty()).map(|level| level.remove());
+        let jobs = dry.map_or_else(Fifo::default, |level| {
+            self.by_age.remove(&level.indexed_as);
+            level.jobs
+        });
+        self.by_age.insert(first.number, first.priority);
+        &mut self.levels.entry(first.priority).or_insert(Level { jobs, indexed_as: first.number }).jobs
     }
 
     /// Removes the job that runs next.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Entry<T>> {
         let (&priority, _) = self.levels.last_key_value()?;
         self.remove_from(priority, Fifo::pop)
@@ -76,7 +76,7 @@ impl<T> Levels<T> {
         self.levels.get(&ticket.priority).is_some_and(|level| level.jobs.contains(ticket))
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_from(&mut self, priority: i32, pick: impl FnOnce(&mut Fifo<T>) -> Option<Entry<T>>) -> Option<Entry<T>> {
         let level = self.levels.get_mut(&priority)?;
         let entry = pick(&mut level.jobs)?;
@@ -87,6 +87,12 @@ impl<T> Levels<T> {
             self.levels.remove(&priority);
         }
         Some(entry)
+    }
+
+    /// A job that will run soon, about `places` after the next.
+    #[inline]
+    pub(super) fn peek(&self, places: usize) -> Option<&T> {
+        self.levels.last_key_value()?.1.jobs.peek(places)
     }
 
     /// The job that would run last.

@@ -11,6 +11,7 @@ mod fifo;
 mod levels;
 #[cfg(test)]
 mod model_tests;
+mod pace;
 mod shared;
 mod staffing;
 mod tally;
@@ -20,10 +21,11 @@ use std::mem;
 pub(crate) use self::admission::Route;
 pub(crate) use self::crew::{Crew, Duty, Seat};
 use self::deadlines::Deadlines;
-pub(crate) use self::dispatch::{Ending, Next, WhenEmpty};
+pub(crate) use self::dispatch::{Ending, Look, Next};
 use self::fifo::Fifo;
 pub(crate) use self::fifo::{Entry, Terms, Ticket};
 use self::levels::Levels;
+use self::pace::Pace;
 pub(crate) use self::shared::SharedQueue;
 pub(crate) use self::tally::{BUCKET_BOUNDS, ByCode, Histogram, Tally};
 use crate::Error;
@@ -90,6 +92,7 @@ pub(crate) struct Queue<T> {
     waiters: Fifo<T>,
     deadlines: Deadlines,
     crew: Crew<T>,
+    pace: Pace,
     tally: Tally,
     effects: Vec<Effect<T>>,
     bounds: QueueBounds,
@@ -106,6 +109,7 @@ impl<T: Clone> Queue<T> {
             waiters: Fifo::default(),
             deadlines: Deadlines::default(),
             crew: Crew::new(initial_workers, max_workers),
+            pace: Pace::default(),
             tally: Tally::default(),
             effects: Vec::new(),
             bounds,
@@ -184,8 +188,8 @@ impl<T: Clone> Queue<T> {
     }
 
     fn is_idle(&self) -> bool {
-        // A searcher may still be delivering its last outcome.
-        self.waiting() + self.crew.count(Duty::Busy) + self.crew.count(Duty::Searching) == 0
+        // Any worker that is not parked may still be delivering its last outcome.
+        self.waiting() == 0 && self.crew.ready() == self.crew.count(Duty::Parked)
     }
 
     pub(crate) fn is_waiting(&self, ticket: Ticket) -> bool {

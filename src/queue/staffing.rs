@@ -29,7 +29,7 @@ impl<T: Clone> Queue<T> {
     /// The worker died outside any job's own code.
     pub(crate) fn worker_lost(&mut self, seat: usize, cause: &str, now: Time) {
         self.crew.record_failure(seat, format!("died: {cause}"), now);
-        if let Some(run) = self.end_run(seat, Some(Code::WorkerLost), now) {
+        if let Some(run) = self.end_run(seat, Some(Code::WorkerLost)) {
             let error = run.interruption.map_or(Error::WorkerLost, |reason| reason.error(true));
             self.effects.push(Effect::Fail(run.task, error));
         }

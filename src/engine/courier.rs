@@ -1,0 +1,170 @@
+//! Wakes callers in batches while jobs are brisk.
+//!
+//! Waking a task on another thread costs more than a brisk job does, and often a context switch.
+//! So the lead worker holds wakes back, and then wakes just one caller on each thread. That
+//! caller, when polled, wakes the others from its own thread, which is cheap.
+//!
+//! Only wakes are held, never outcomes, and only under a standby's [`Watch`]. The standby makes
+//! any wake that has been stuck for a whole nap: behind a long job, or a caller that nobody polls.
+
+use std::mem;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::task::Waker;
+
+use crossbeam_utils::CachePadded;
+
+use super::brief_lock::BriefLock;
+use crate::contain::contain_and_log;
+use crate::prefetch::Spot;
+
+/// A batch goes sooner if the lead runs out of jobs.
+const LARGEST_BATCH: usize = 256;
+
+/// Threads beyond this share relays, which only makes some wakes dearer.
+const RELAYS: usize = 32;
+
+/// Names the relay of the thread that a caller was last polled on.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct RelayId(u8);
+
+impl RelayId {
+    #[inline]
+    pub(crate) fn of_this_thread() -> Self {
+        static THREADS: AtomicU8 = AtomicU8::new(0);
+        thread_local!(static ID: RelayId = RelayId(THREADS.fetch_add(1, Relaxed) % RELAYS as u8));
+        ID.with(|id| *id)
+    }
+}
+
+/// A wake that is still to be made.
+pub(crate) struct Wake {
+    pub(super) waker: Waker,
+    pub(super) relay: RelayId,
+}
+
+impl Wake {
+    #[inline]
+    pub(super) fn make(self) {
+        contain_and_log(|| self.waker.wake());
+    }
+}
+
+#[derive(Default)]
+struct Held {
+    /// Each with the outcome that its caller is about to read.
+    wakes: Vec<(Wake, Spot)>,
+    watches: usize,
+    batches_sent: u64,
+}
+
+#[derive(Default)]
+struct Relay {
+    wakes: BriefLock<Vec<(Wake, Spot)>>,
+    /// The number of the oldest batch in `wakes`, or 0. Written under the lock.
+    oldest_batch: AtomicU64,
+}
+
+#[derive(Default)]
+pub(crate) struct Courier {
+    /// Locked before any relay.
+    held: CachePadded<BriefLock<Held>>,
+    relays: [CachePadded<Relay>; RELAYS],
+}
+
+impl Courier {
+    /// Wakes a caller, now or with its batch. Returns whether it got by without waking anyone.
+    #[inline]
+    pub(super) fn post(&self, wake: Wake, outcome: Spot) -> bool {
+        let mut held = self.held.lock();
+        if held.watches == 0 {
+            drop(held);
+            wake.make();
+            return false;
+        }
+        held.wakes.push((wake, outcome));
+        let has_room = held.wakes.len() < LARGEST_BATCH;
+        drop(held);
+        if !has_room {
+            self.send_batch();
+        }
+        has_room
+    }
+
+    pub(crate) fn send_batch(&self) {
+        let mut first_on_each_thread = Vec::new();
+        let mut held = self.held.lock();
+        held.batches_sent += 1;
+        let batch = held.batches_sent;
+        while let Some(id) = held.wakes.first().map(|(wake, _)| wake.relay) {
+            let relay = &self.relays[usize::from(id.0)];
+            let mut wakes = held.wakes.extract_if(.., |(wake, _)| wake.relay == id);
+            let mut relayed = relay.wakes.lock();
+            let was_empty = relayed.is_empty();
+            // Otherwise a caller has been woken already, and has yet to come for them.
+            if was_empty {
+                first_on_each_thread.extend(wakes.next());
+            }
+            relayed.extend(wakes);
+            if was_empty && !relayed.is_empty() {
+                relay.oldest_batch.store(batch, Relaxed);
+            }
+        }
+        drop(held);
+        first_on_each_thread.into_iter().for_each(|(wake, _)| wake.make());
+    }
+
+    /// Makes the wakes that were left for this thread.
+    #[inline]
+    pub(crate) fn relay(&self, id: RelayId) {
+        let relay = &self.relays[usize::from(id.0)];
+        if relay.oldest_batch.load(Relaxed) != 0 {
+            relay.empty();
+        }
+    }
+
+    /// Lets wakes be held until the watch is dropped.
+    pub(crate) fn watch(&self) -> Watch<'_> {
+        self.held.lock().watches += 1;
+        Watch { courier: self, oldest_batches: [0; RELAYS] }
+    }
+}
+
+impl Relay {
+    fn empty(&self) {
+        let mut relayed = self.wakes.lock();
+        self.oldest_batch.store(0, Relaxed);
+        let wakes = mem::take(&mut *relayed);
+        drop(relayed);
+        for (wake, outcome) in wakes {
+            outcome.prefetch();
+            wake.make();
+        }
+    }
+}
+
+pub(crate) struct Watch<'a> {
+    courier: &'a Courier,
+    /// What each relay held at the last round.
+    oldest_batches: [u64; RELAYS],
+}
+
+impl Watch<'_> {
+    /// Moves on whatever has not moved since the last round.
+    pub(crate) fn do_round(&mut self) {
+        self.courier.send_batch();
+        for (relay, seen) in self.courier.relays.iter().zip(&mut self.oldest_batches) {
+            let oldest_batch = relay.oldest_batch.load(Relaxed);
+            if oldest_batch != 0 && mem::replace(seen, oldest_batch) == oldest_batch {
+                relay.empty();
+            }
+        }
+    }
+}
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        self.courier.held.lock().watches -= 1;
+        self.courier.send_batch();
+        (0..RELAYS as u8).for_each(|id| self.courier.relay(RelayId(id)));
+    }
+}

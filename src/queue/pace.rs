@@ -1,0 +1,50 @@
+//! Notices when jobs are so short that a second worker would only slow the first.
+//!
+//! Jobs of under a microsecond take less time to run than to pass between cores. While they
+//! last, one worker *leads* and takes them all, and one *stands by*: it naps, and takes over if
+//! the lead has been held up. Any longer job ends this, and a pool starts without it.
+
+use crate::clock::Time;
+
+/// The mean run time below which one worker is the fastest.
+const BRISK_JOB_NANOS: u64 = 1_000;
+/// Room for interrupts and system calls, which make a short job look long.
+const TOLERATED_EXCESS_NANOS: u64 = 30_000;
+/// So much must be worked off, by short jobs, after any long one.
+const MOST_EXCESS_NANOS: u64 = 100_000;
+
+pub(super) struct Pace {
+    /// Recent run time beyond what brisk jobs would have taken.
+    excess_nanos: u64,
+    lead: usize,
+    last_start: Time,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Pace { excess_nanos: MOST_EXCESS_NANOS, lead: 0, last_start: Time::default() }
+    }
+}
+
+impl Pace {
+    #[inline]
+    pub(super) fn job_started(&mut self, seat: usize, now: Time) {
+        (self.lead, self.last_start) = (seat, now);
+    }
+
+    #[inline]
+    pub(super) fn job_ended(&mut self, run_nanos: u64) {
+        self.excess_nanos = (self.excess_nanos + run_nanos).saturating_sub(BRISK_JOB_NANOS).min(MOST_EXCESS_NANOS);
+    }
+
+    /// The worker that started the last job, if jobs are brisk.
+    #[inline]
+    pub(super) fn lead(&self) -> Option<usize> {
+        (self.excess_nanos < TOLERATED_EXCESS_NANOS).then_some(self.lead)
+    }
+
+    #[inline]
+    pub(super) fn is_held_up(&self, now: Time) -> bool {
+        now.nanos_since(self.last_start) > TOLERATED_EXCESS_NANOS
+    }
+}
