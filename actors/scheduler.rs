@@ -1,7 +1,7 @@
 //! The Scheduler: the pool address, and the one timer for all deadlines.
 
-use std::convert::identity;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::dev::{MessageResponse, OneshotSender};
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Supervised, WrapFuture};
@@ -10,13 +10,14 @@ use tokio::task::{spawn_blocking, yield_now};
 
 use super::alarm::{Alarm, Alarmed, WithAlarm};
 use crate::clock::Time;
-use crate::engine::{Engine, Mailed};
+use crate::engine::{Engine, Unchanged};
 use crate::queue::Phase;
 use crate::wire::{Frame, JobRegistry};
 use crate::{DrainTimeout, Error, Job, Stats, Submit};
 
 /// A flooded mailbox would otherwise starve the System's other timers.
-const MESSAGES_BETWEEN_YIELDS: u32 = 64;
+const TIME_BETWEEN_YIELDS: Duration = Duration::from_millis(1);
+const MESSAGES_BETWEEN_CLOCK_READINGS: u32 = 64;
 
 /// Decoding a longer frame here could make a deadline late by a millisecond or more.
 const LONGEST_FRAME_DECODED_INLINE: usize = 64 * 1024;
@@ -30,17 +31,19 @@ pub struct Scheduler<S: 'static = ()> {
     jobs: Arc<JobRegistry<S>>,
     alarm: Alarm,
     messages: u32,
+    next_yield: Time,
 }
 
 impl<S> Scheduler<S> {
     pub(super) fn new(engine: Arc<Engine>, jobs: JobRegistry<S>) -> Self {
         let alarm = Alarm::new(engine.scheduler_bell.clone(), engine.clock);
-        Scheduler { engine, jobs: Arc::new(jobs), alarm, messages: 0 }
+        Scheduler { engine, jobs: Arc::new(jobs), alarm, messages: 0, next_yield: Time::default() }
     }
 
     fn count_message(&mut self, ctx: &mut Context<Self>) {
-        self.messages = (self.messages + 1) % MESSAGES_BETWEEN_YIELDS;
-        if self.messages == 0 {
+        self.messages = (self.messages + 1) % MESSAGES_BETWEEN_CLOCK_READINGS;
+        if self.messages == 0 && self.engine.clock.now() >= self.next_yield {
+            self.next_yield = self.engine.clock.now().after(TIME_BETWEEN_YIELDS);
             ctx.wait(yield_now().into_actor(self));
         }
     }
@@ -88,8 +91,7 @@ impl<J: Job> MessageResponse<Scheduler<J::State>, Submit<J>> for Forward<Submit<
         _: &mut Context<Scheduler<J::State>>,
         reply: Option<OneshotSender<Result<J::Output, Error<J::Error>>>>,
     ) {
-        let is_awaited = reply.is_some();
-        self.engine.admit_mailed(self.message, Mailed::new(reply, identity, true), is_awaited);
+        self.engine.admit_mailed(self.message, Unchanged, reply);
     }
 }
 

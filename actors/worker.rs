@@ -130,7 +130,9 @@ impl Worker {
                     spin(GATHER, hint::spin_loop, || false);
                     engine.take(seat, Look::Again)
                 }
-                Next::Spin if spin(SPIN, thread::yield_now, || engine.seems_to_have_jobs()) => engine.take(seat, Look::Again),
+                Next::Spin if spin(SPIN, thread::yield_now, || engine.seems_to_have_jobs()) => {
+                    engine.take(seat, Look::Again)
+                }
                 Next::Spin | Next::LastLook => {
                     engine.worker_wakers[seat].register(cx.waker());
                     engine.take(seat, Look::Last)

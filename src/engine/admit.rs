@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
+use super::Engine;
 use super::caller::Caller;
 use super::keyed::HeldKey;
 use super::submission::Submission;
-use super::{Engine, Mailed};
 use crate::clock::Time;
-use crate::error::Outcome;
 use crate::queue::{Entry, Place, Route, Terms, Ticket};
 use crate::submit::Options;
-use crate::{Error, Job, Submit};
+use crate::{Error, Job};
 
 pub(crate) struct Admission<J: Job, C> {
     pub(crate) submission: Arc<Submission<J, C>>,
@@ -54,22 +53,6 @@ impl Engine {
             }
         };
         Admission { submission, verdict, is_imminent }
-    }
-
-    /// Admits a job that came as a message.
-    pub(crate) fn admit_mailed<J, R, F>(self: Arc<Self>, submit: Submit<J>, caller: Mailed<R, F>, is_awaited: bool)
-    where
-        J: Job,
-        R: Send + 'static,
-        F: FnOnce(Outcome<J::Output, J::Error>) -> R + Send + 'static,
-    {
-        let route = Route { can_wait: is_awaited, mailed: true };
-        let Admission { submission, verdict, .. } = self.admit(submit.job, &submit.options, caller, route);
-        match verdict {
-            Ok(Some(place)) => submission.caller.leave_when_dropped(self, place),
-            Ok(None) => {}
-            Err(error) => submission.refuse(error),
-        }
     }
 
     /// Counts a submission that is refused before it reaches the queue.

@@ -1,19 +1,13 @@
 //! Where outcomes go.
 
 use std::mem;
-use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use super::brief_lock::BriefLock;
-use tokio::sync::oneshot;
-use tokio::task::unconstrained;
 
 use super::courier::{RelayId, Wake};
-use super::{Departure, Engine};
 use crate::error::Outcome;
-use crate::queue::Place;
 
 pub(crate) trait Caller<T, E>: Send + Sync + 'static {
     /// Whether `answer` returns any wake that is needed, where others make it themselves.
@@ -93,62 +87,5 @@ impl<T: Send + 'static, E: Send + 'static> Caller<T, E> for Slot<T, E> {
 
     fn takes_promptly(&self) -> bool {
         self.is_awaited()
-    }
-}
-
-/// The caller that sent a message to the pool address. `F` makes its reply, of type `R`.
-pub(crate) struct Mailed<R, F> {
-    /// `None` for `do_send`, and once answered.
-    reply: BriefLock<Option<(oneshot::Sender<R>, F)>>,
-    prompt: bool,
-}
-
-impl<R, F> Mailed<R, F> {
-    pub(crate) fn new(sender: Option<oneshot::Sender<R>>, convert: F, converts_promptly: bool) -> Self {
-        let prompt = converts_promptly && sender.is_some();
-        Mailed { reply: BriefLock::new(sender.map(|sender| (sender, convert))), prompt }
-    }
-
-    /// Makes dropping the actix `Request` act like dropping a handle's future: the channel wakes
-    /// a waker when its receiver goes, and this waker leaves the pool.
-    pub(super) fn leave_when_dropped(&self, engine: Arc<Engine>, place: Place) {
-        let mut reply = self.reply.lock();
-        let Some((sender, _)) = &mut *reply else { return };
-        let waker = Waker::from(Arc::new(Leave { engine, place }));
-        // Out of budget, tokio would wake the waker with the receiver still there.
-        let is_dropped = pin!(unconstrained(sender.closed())).poll(&mut Context::from_waker(&waker)).is_ready();
-        drop(reply);
-        if is_dropped {
-            waker.wake();
-        }
-    }
-}
-
-struct Leave {
-    engine: Arc<Engine>,
-    place: Place,
-}
-
-impl std::task::Wake for Leave {
-    fn wake(self: Arc<Self>) {
-        self.engine.leave(self.place, Departure::Dropped);
-    }
-}
-
-impl<T, E, R, F> Caller<T, E> for Mailed<R, F>
-where
-    R: Send + 'static,
-    F: FnOnce(Outcome<T, E>) -> R + Send + 'static,
-{
-    const LEAVES_WAKING: bool = false;
-
-    fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake> {
-        let (sender, convert) = self.reply.lock().take()?;
-        _ = sender.send(convert(outcome));
-        None
-    }
-
-    fn takes_promptly(&self) -> bool {
-        self.prompt
     }
 }

@@ -6,6 +6,7 @@ mod brief_lock;
 mod caller;
 mod courier;
 mod keyed;
+mod mailed;
 mod submission;
 mod turn;
 
@@ -16,10 +17,11 @@ use atomic_waker::AtomicWaker;
 use tokio::sync::Notify;
 
 pub(crate) use self::bell::Bell;
-pub(crate) use self::caller::{Mailed, Slot, SlotOwner};
+pub(crate) use self::caller::{Slot, SlotOwner};
 use self::courier::Courier;
 pub(crate) use self::courier::RelayId;
 use self::keyed::Joiner;
+pub(crate) use self::mailed::{MakeReply, Unchanged};
 pub(crate) use self::turn::Turn;
 use crate::Error;
 use crate::clock::Clock;

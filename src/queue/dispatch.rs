@@ -121,7 +121,13 @@ impl<T: Clone> Queue<T> {
         let Entry { terms, task } = self.ready.pop()?;
         self.pace.job_started(seat, now);
         self.tally.wait_time.record(now.nanos_since(terms.submitted));
-        let run = Run { task: task.clone(), ticket: terms.ticket, started: now, deadline: terms.deadline, interruption: None };
+        let run = Run {
+            task: task.clone(),
+            ticket: terms.ticket,
+            started: now,
+            deadline: terms.deadline,
+            interruption: None,
+        };
         self.crew.begin(seat, run);
         Some(task)
     }

@@ -14,7 +14,7 @@ use super::peer::IdInFlight;
 use super::reply::{ReplyTo, error_frame};
 use super::{Envelope, Frame, Id, SubmitEnvelope, bad_frame, excerpt};
 use crate::contain::contain;
-use crate::engine::{Engine, Mailed};
+use crate::engine::Engine;
 use crate::{Error, Job, StartError, Submit};
 
 /// The jobs that frames may name, for [`Builder::jobs`](crate::Builder::jobs).
@@ -102,14 +102,9 @@ impl Request {
             raw: envelope.payload.as_raw().is_some(),
             id: envelope.id,
             limits: self.engine.settings.frames,
+            _in_flight: in_flight,
         };
-        let make_reply = move |outcome| {
-            // Before the reply is sent, so that the peer may use the id again as soon as it has it.
-            drop(in_flight);
-            reply_to.frame(outcome)
-        };
-        let is_awaited = self.reply.is_some();
-        self.engine.admit_mailed(submit, Mailed::new(self.reply, make_reply, false), is_awaited);
+        self.engine.admit_mailed(submit, reply_to, self.reply);
     }
 
     fn prepare<J>(&self, envelope: &SubmitEnvelope) -> Result<(Submit<J>, Option<IdInFlight>), Error>

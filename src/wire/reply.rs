@@ -4,8 +4,10 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
+use super::peer::IdInFlight;
 use super::{Codec, Envelope, Frame, Id, Limits, cbor, excerpt};
 use crate::contain::{contain, discard};
+use crate::engine::MakeReply;
 use crate::error::Outcome;
 use crate::{Error, Failure};
 
@@ -15,10 +17,15 @@ pub(super) struct ReplyTo {
     /// The request's payload was raw, so an output that is a byte string goes back raw too.
     pub(super) raw: bool,
     pub(super) limits: Limits,
+    /// Dropped before the reply is sent, so the peer may use the id again as soon as it has that.
+    pub(super) _in_flight: Option<IdInFlight>,
 }
 
-impl ReplyTo {
-    pub(super) fn frame<T: Serialize, E: Display>(self, outcome: Outcome<T, E>) -> Frame {
+impl<T: Serialize, E: Display> MakeReply<T, E> for ReplyTo {
+    type Reply = Frame;
+    const IS_PROMPT: bool = false;
+
+    fn make_reply(self, outcome: Outcome<T, E>) -> Frame {
         let encoded = match &outcome {
             Ok(output) => contain(|| self.result(output))
                 .unwrap_or_else(|cause| Err(Error::BadOutput { cause }))
@@ -28,7 +35,9 @@ impl ReplyTo {
         discard(outcome);
         encoded.unwrap_or_else(|failure| error_frame(Some(self.id), failure, self.codec, self.limits))
     }
+}
 
+impl ReplyTo {
     pub(super) fn result<T: Serialize>(&self, output: &T) -> Result<Frame, Error> {
         let mut as_cbor = Vec::new();
         let raw = (self.raw && cbor::encode(output, &mut as_cbor).is_ok()).then(|| cbor::byte_string(&as_cbor));
