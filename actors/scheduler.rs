@@ -139,9 +139,10 @@ impl<S> MessageResponse<Scheduler<S>, Drain> for Forward<Drain> {
         actix_rt::spawn(async move {
             let limit = message.deadline.since(engine.clock.now());
             let idle_or_abandoned = engine.idle().or(reply.closed());
-            let result = tokio::time::timeout(limit, idle_or_abandoned).await.map_err(|_| {
-                let Stats { waiting, running, .. } = Stats::read(&engine);
-                DrainTimeout { waiting, running }
+            let result = tokio::time::timeout(limit, idle_or_abandoned).await.or_else(|_| match Stats::read(&engine) {
+                // Only the workers' going to sleep was still awaited.
+                Stats { waiting: 0, running: 0, .. } => Ok(()),
+                Stats { waiting, running, .. } => Err(DrainTimeout { waiting, running }),
             });
             _ = reply.send(result);
         });

@@ -1,4 +1,29 @@
-//! A supervised worker pool for actix.
+//! A supervised worker pool for actix: bounded, prioritised, cancellable and idempotent.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use actix_workpool::{Pool, Submit, job_fn};
+//!
+//! # #[actix_web::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let pool = Pool::builder().workers(2).queue_capacity(100).start().await?;
+//!
+//! // In place of `web::block`.
+//! assert_eq!(pool.run(|| 6 * 7).await?, 42);
+//!
+//! // With options, as a message to the pool address.
+//! let job = job_fn(|_state, _cx| "42".parse::<u8>());
+//! let urgent = Submit::new(job).priority(10).timeout(Duration::from_secs(60));
+//! assert_eq!(pool.address().send(urgent).await??, 42);
+//!
+//! pool.close(Duration::from_secs(5)).await;
+//! # Ok(()) }
+//! ```
+//!
+//! - [`Builder`] has every setting, and starts a [`Pool`].
+//! - [`Job`] is the work, [`Submit`] adds its options, and [`Error`] says why it gave no output.
+//! - [`Stats`] and [`Tree`] show what the pool is doing.
+//! - [`wire`] runs jobs that arrive as bytes.
 
 #![warn(unreachable_pub)]
 
@@ -25,6 +50,7 @@ mod submit;
 mod tree;
 pub mod wire;
 
+/// The version of `prometheus` whose registry [`Builder::metrics`] takes.
 pub use prometheus;
 
 pub use crate::actors::{GetLedgerStats, GetTree, Ledger, Scheduler, Supervisor};
@@ -38,3 +64,12 @@ pub use crate::settings::Overflow;
 pub use crate::stats::{Health, LedgerStats, Stats};
 pub use crate::submit::{Refused, Submit};
 pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, RunningJob, Tree, WorkerNode};
+
+/// Runs the manual's samples as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/jobs.md")]
+#[doc = include_str!("../docs/supervision.md")]
+#[doc = include_str!("../docs/idempotency.md")]
+#[doc = include_str!("../docs/monitoring.md")]
+struct Manual;

@@ -55,7 +55,7 @@ impl<J: Job> Submit<J> {
         self
     }
 
-    /// Gives up with `timeout` this long after submission. A job that is still waiting then never
+    /// Gives up with `timeout` this long after admission. A job that is still waiting then never
     /// starts; one that runs sees [`JobContext::is_cancelled`](crate::JobContext::is_cancelled).
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.options.timeout = Some(timeout);

@@ -90,15 +90,6 @@ fn report(contenders: &[Contender]) {
         let [_, cpu, _] = quartiles(contender.samples.iter().map(|sample| sample.cpu_nanos_per_job));
         println!("  {:<30} {:>12.0} {cpu:>14.0}", contender.name, median_rate(contender));
     }
-    if env::var("RAW").is_ok() {
-        for c in contenders {
-            eprintln!(
-                "{:12.12} {}",
-                c.name,
-                c.samples.iter().map(|s| format!("{:.1}", s.jobs_per_second / 1e6)).collect::<Vec<_>>().join(" ")
-            );
-        }
-    }
     let named = |name: &&str| contenders.iter().find(|contender| contender.name == *name);
     for (name, others) in COMPARISONS {
         let fastest = others.iter().filter_map(named).max_by(|a, b| median_rate(a).total_cmp(&median_rate(b)));

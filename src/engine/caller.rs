@@ -10,9 +10,6 @@ use super::courier::{RelayId, Wake};
 use crate::error::Outcome;
 
 pub(crate) trait Caller<T, E>: Send + Sync + 'static {
-    /// Whether `answer` returns any wake that is needed, where others make it themselves.
-    const LEAVES_WAKING: bool;
-
     /// Delivers the first outcome and drops any other. May run user code, but not under a lock.
     /// Returns the wake that it leaves to be made.
     fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake>;
@@ -74,8 +71,6 @@ impl<T, E> Slot<T, E> {
 }
 
 impl<T: Send + 'static, E: Send + 'static> Caller<T, E> for Slot<T, E> {
-    const LEAVES_WAKING: bool = true;
-
     fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake> {
         let mut state = self.state.lock();
         let SlotState::Awaited(wake) = &mut *state else { return None };

@@ -28,6 +28,9 @@ const RELAYS: usize = 32;
 pub(crate) struct RelayId(u8);
 
 impl RelayId {
+    /// For a caller that polls nothing of ours, and so cannot pass wakes on.
+    pub(super) const NONE: RelayId = RelayId(u8::MAX);
+
     #[inline]
     pub(crate) fn of_this_thread() -> Self {
         static THREADS: AtomicU8 = AtomicU8::new(0);
@@ -91,10 +94,10 @@ impl Courier {
     }
 
     pub(crate) fn send_batch(&self) {
-        let mut first_on_each_thread = Vec::new();
         let mut held = self.held.lock();
         held.batches_sent += 1;
         let batch = held.batches_sent;
+        let mut direct: Vec<_> = held.wakes.extract_if(.., |(wake, _)| wake.relay == RelayId::NONE).collect();
         while let Some(id) = held.wakes.first().map(|(wake, _)| wake.relay) {
             let relay = &self.relays[usize::from(id.0)];
             let mut wakes = held.wakes.extract_if(.., |(wake, _)| wake.relay == id);
@@ -102,7 +105,7 @@ impl Courier {
             let was_empty = relayed.is_empty();
             // Otherwise a caller has been woken already, and has yet to come for them.
             if was_empty {
-                first_on_each_thread.extend(wakes.next());
+                direct.extend(wakes.next());
             }
             relayed.extend(wakes);
             if was_empty && !relayed.is_empty() {
@@ -110,7 +113,7 @@ impl Courier {
             }
         }
         drop(held);
-        first_on_each_thread.into_iter().for_each(|(wake, _)| wake.make());
+        direct.into_iter().for_each(|(wake, _)| wake.make());
     }
 
     /// Makes the wakes that were left for this thread.

@@ -1,5 +1,6 @@
 //! Callers that sent a message to the pool address.
 
+use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{self, Context, Waker};
@@ -10,7 +11,7 @@ use tokio::task::unconstrained;
 use super::admit::Admission;
 use super::brief_lock::BriefLock;
 use super::caller::Caller;
-use super::courier::Wake;
+use super::courier::{RelayId, Wake};
 use super::submission::Submission;
 use super::{Departure, Engine};
 use crate::error::Outcome;
@@ -38,37 +39,59 @@ impl<T: Send + 'static, E: Send + 'static> MakeReply<T, E> for Unchanged {
     }
 }
 
-struct Request<M, R> {
-    maker: M,
-    sender: oneshot::Sender<R>,
-    /// Where to find the job if the sender goes away, once it is admitted.
-    place: Option<(Arc<Engine>, Place)>,
+enum Request<M, R> {
+    Awaited {
+        maker: M,
+        sender: oneshot::Sender<R>,
+        /// Set once the job is admitted.
+        admitted: Option<(Arc<Engine>, Place, Waker)>,
+    },
+    /// Sending wakes the caller, so it is left to whoever makes the wake.
+    Answered(oneshot::Sender<R>, R),
+    /// The reply is sent, or nobody asked for one.
+    Over,
 }
 
-/// Empty for `do_send`, and once answered.
-struct Mailed<M, R>(BriefLock<Option<Request<M, R>>>);
+struct Mailed<M, R>(BriefLock<Request<M, R>>);
+
+impl<M, R> Mailed<M, R> {
+    fn take(&self) -> Request<M, R> {
+        mem::replace(&mut self.0.lock(), Request::Over)
+    }
+}
 
 impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
-    const LEAVES_WAKING: bool = false;
-
     fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake> {
-        let Request { maker, sender, .. } = self.0.lock().take()?;
-        _ = sender.send(maker.make_reply(outcome));
-        None
+        let Request::Awaited { maker, sender, admitted } = self.take() else { return None };
+        let reply = maker.make_reply(outcome);
+        let Some((_, _, waker)) = admitted else {
+            _ = sender.send(reply);
+            return None;
+        };
+        *self.0.lock() = Request::Answered(sender, reply);
+        Some(Wake { waker, relay: RelayId::NONE })
     }
 
     fn takes_promptly(&self) -> bool {
-        M::IS_PROMPT && self.0.lock().is_some()
+        M::IS_PROMPT && matches!(*self.0.lock(), Request::Awaited { .. })
     }
 }
 
-/// The reply channel wakes its waker when the actix `Request` is dropped. The submission is that
-/// waker, so dropping a request acts at once, like dropping the future from `Pool::send`.
+/// A mailed submission is its own waker. Once answered, waking it sends the reply. Before that,
+/// only the reply channel wakes it, when the actix `Request` is dropped: so that acts at once,
+/// like dropping the future from `Pool::send`.
 impl<J: Job, M: MakeReply<J::Output, J::Error>> task::Wake for Submission<J, Mailed<M, M::Reply>> {
     fn wake(self: Arc<Self>) {
-        let place = self.caller.0.lock().as_mut().and_then(|request| request.place.take());
-        if let Some((engine, place)) = place {
-            engine.leave(place, Departure::Dropped);
+        let mut request = self.caller.0.lock();
+        if let Request::Awaited { admitted, .. } = &mut *request {
+            let admitted = admitted.take();
+            drop(request);
+            if let Some((engine, place, _)) = admitted {
+                engine.leave(place, Departure::Dropped);
+            }
+        } else if let Request::Answered(sender, reply) = mem::replace(&mut *request, Request::Over) {
+            drop(request);
+            _ = sender.send(reply);
         }
     }
 }
@@ -82,7 +105,11 @@ impl Engine {
         sender: Option<oneshot::Sender<M::Reply>>,
     ) {
         let route = Route { can_wait: sender.is_some(), mailed: true };
-        let caller = Mailed(BriefLock::new(sender.map(|sender| Request { maker, sender, place: None })));
+        let caller = Mailed(BriefLock::new(sender.map_or(Request::Over, |sender| Request::Awaited {
+            maker,
+            sender,
+            admitted: None,
+        })));
         let Admission { submission, verdict, .. } = self.admit(submit.job, &submit.options, caller, route);
         let place = match verdict {
             Ok(Some(place)) => place,
@@ -90,13 +117,14 @@ impl Engine {
             Err(error) => return submission.refuse(error),
         };
         let waker = Waker::from(submission.clone());
-        let is_dropped = submission.caller.0.lock().as_mut().is_some_and(|request| {
-            request.place = Some((self, place));
-            // Out of budget, tokio would wake the waker with the request still there.
-            pin!(unconstrained(request.sender.closed())).poll(&mut Context::from_waker(&waker)).is_ready()
-        });
-        if is_dropped {
-            waker.wake();
+        let mut request = submission.caller.0.lock();
+        let Request::Awaited { sender, admitted, .. } = &mut *request else { return };
+        // Out of budget, tokio would wake the waker with the request still there.
+        if pin!(unconstrained(sender.closed())).poll(&mut Context::from_waker(&waker)).is_pending() {
+            *admitted = Some((self, place, waker));
+        } else {
+            drop(request);
+            self.leave(place, Departure::Dropped);
         }
     }
 }

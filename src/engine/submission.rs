@@ -88,7 +88,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
         let (wake, spot) = (this.deliver(outcome), Spot::of(&this));
         // First, so that the caller's thread frees what it allocated.
         drop(this);
-        let woke_nobody = wake.map_or(C::LEAVES_WAKING, |wake| turn.engine.courier.post(wake, spot));
+        let woke_nobody = wake.is_none_or(|wake| turn.engine.courier.post(wake, spot));
         turn.delivered_in_no_time = prompt && woke_nobody;
     }
 

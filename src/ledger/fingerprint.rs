@@ -1,12 +1,14 @@
 //! Tells whether a repeated key comes with the same job.
 //!
 //! The job's value is hashed straight from serde, not from CBOR, which would tell equal maps
-//! apart by their order and could not tell `Some(None)` from `None`.
+//! apart by their order and could not tell `Some(None)` from `None`. The hash need not resist
+//! attack: a collision only wins a client the replay of its own key.
 
 use std::any::type_name;
 use std::fmt::Display;
 
 use serde::ser::{self, Serialize, Serializer};
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::Job;
 
@@ -21,8 +23,7 @@ impl Fingerprint {
             Some(substitute) => substitute.serialize(&mut hasher)?,
             None => job.serialize(&mut hasher)?,
         }
-        let hash = hasher.finish();
-        Ok(Fingerprint(u64::from_le_bytes(std::array::from_fn(|index| hash[index]))))
+        Ok(Fingerprint(hasher.0.digest()))
     }
 }
 
@@ -52,32 +53,13 @@ enum Mark {
     Map,
 }
 
-/// The hash is many times faster on long runs of bytes than on single fields.
-const CHUNK: usize = 16 * 1024;
-
-struct ValueHasher {
-    pending: Vec<u8>,
-    /// Only values longer than a chunk need one.
-    hasher: Option<Box<blake3::Hasher>>,
-}
-
-impl Default for ValueHasher {
-    fn default() -> Self {
-        ValueHasher { pending: Vec::with_capacity(256), hasher: None }
-    }
-}
+#[derive(Default)]
+struct ValueHasher(Xxh3Default);
 
 impl ValueHasher {
     #[inline]
     fn write(&mut self, mark: Mark, head: &[u8], body: &[u8]) -> Written {
-        self.pending.push(mark as u8);
-        self.pending.extend_from_slice(head);
-        if self.pending.len() + body.len() < CHUNK {
-            self.pending.extend_from_slice(body);
-        } else {
-            self.hasher.get_or_insert_default().update(&self.pending).update(body);
-            self.pending.clear();
-        }
+        [&[mark as u8], head, body].into_iter().for_each(|bytes| self.0.update(bytes));
         Ok(())
     }
 
@@ -95,16 +77,6 @@ impl ValueHasher {
 
     fn variant(&mut self, name: &str) -> Result<&mut Self, Unserializable> {
         self.sized(Mark::Variant, name.as_bytes()).map(|()| self)
-    }
-
-    /// Returns the hash so far, and starts afresh.
-    fn finish(&mut self) -> [u8; 32] {
-        let hash = match self.hasher.take() {
-            Some(mut hasher) => hasher.update(&self.pending).finalize(),
-            None => blake3::hash(&self.pending),
-        };
-        self.pending.clear();
-        hash.into()
     }
 }
 
@@ -242,7 +214,7 @@ ordered_parts! {
 struct MapHasher<'a> {
     parent: &'a mut ValueHasher,
     entry: ValueHasher,
-    entries: Vec<[u8; 32]>,
+    entries: Vec<[u8; 16]>,
 }
 
 impl ser::SerializeMap for MapHasher<'_> {
@@ -255,7 +227,8 @@ impl ser::SerializeMap for MapHasher<'_> {
 
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
         value.serialize(&mut self.entry)?;
-        self.entries.push(self.entry.finish());
+        self.entries.push(self.entry.0.digest128().to_le_bytes());
+        self.entry.0.reset();
         Ok(())
     }
 

@@ -87,7 +87,7 @@ pub(crate) enum Landing {
 
 pub(crate) struct KeyTable<C> {
     /// A shard is locked before `history`.
-    records: DashMap<KeyDigest, Record<C>>,
+    records: DashMap<KeyDigest, Record<C>, foldhash::fast::RandomState>,
     history: Mutex<History>,
     bounds: LedgerBounds,
     keys: AtomicUsize,
@@ -100,7 +100,7 @@ pub(crate) struct KeyTable<C> {
 impl<C> KeyTable<C> {
     pub(crate) fn new(bounds: LedgerBounds) -> Self {
         KeyTable {
-            records: DashMap::new(),
+            records: DashMap::default(),
             history: Mutex::new(History::new(bounds.bytes)),
             bounds,
             keys: AtomicUsize::new(0),

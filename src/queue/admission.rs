@@ -73,7 +73,6 @@ impl<T: Clone> Queue<T> {
 
     fn find_room(&mut self, entry: Entry<T>, route: Route) -> Result<(), Error> {
         let terms = entry.terms;
-        self.promote_waiters();
         if !self.waiters.is_empty() || !self.fits(&terms) {
             match self.bounds.overflow {
                 Overflow::Wait if route.can_wait && self.can_hold_waiter(&terms) => {

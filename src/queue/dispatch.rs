@@ -90,7 +90,6 @@ impl<T: Clone> Queue<T> {
             self.crew.assign(seat, Duty::Busy);
             return Next::Retry;
         }
-        self.promote_waiters();
         if self.yields_to_lead(seat, now) {
             self.crew.assign(seat, Duty::Searching);
             if self.crew.count(Duty::StandingBy) == 0 {

@@ -172,6 +172,8 @@ impl<T: ?Sized> SharedQueue<T> {
         let mut intake = self.intake.lock();
         intake.arrivals.drain(..).for_each(|entry| queue.accept(entry));
         intake.arrivals.shrink_to(KEPT_CAPACITY);
+        // Jobs may have ended since the last update, and left room.
+        queue.promote_waiters();
         let value = change(&mut queue, &mut intake);
         let effects = queue.settle();
         intake.allowance = queue.allowance();

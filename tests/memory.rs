@@ -1,0 +1,80 @@
+//! What the pool allocates. One test, because the allocator's counts are the whole process's.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use actix_workpool::Pool;
+use actix_workpool::wire::{Envelope, Frame};
+use peak_alloc::PeakAlloc;
+
+#[global_allocator]
+static HEAP: PeakAlloc = PeakAlloc;
+
+/// The most that `code` had allocated at once.
+fn peak_of(code: impl FnOnce()) -> usize {
+    let before = HEAP.current_usage();
+    HEAP.reset_peak_usage();
+    code();
+    HEAP.peak_usage().saturating_sub(before)
+}
+
+fn hostile_frames_cost_next_to_nothing() {
+    let head = b"\xa4\x64type\x66submit\x62id\x01\x63job\x61j\x67payload";
+    let cbor = |payload: Vec<u8>| (3, [&head[..], &payload].concat());
+    let hostile = [
+        cbor(b"\x9a\x00\xff\xff\xff".repeat(60)),
+        cbor(b"\x5b\x00\x00\x00\x10\x00\x00\x00\x00".to_vec()),
+        cbor(vec![0x81; 4 << 20]),
+        cbor([vec![0x9f], vec![0x80; 9 << 20], vec![0xff]].concat()),
+        (0, [&b"{\"payload\":"[..], &vec![b'['; 4 << 20]].concat()),
+    ];
+    for (codec, body) in hostile {
+        let frame = Frame::new([&[1, codec], &(body.len() as u32).to_le_bytes()[..], &body].concat());
+        let decode = || match frame.decode() {
+            Ok(Envelope::Submit(submit)) => submit.payload.decode::<ciborium::Value>().is_ok(),
+            other => other.is_ok(),
+        };
+        assert!(peak_of(|| assert!(!decode())) < 16 * 1024);
+    }
+}
+
+fn waiting_jobs_are_small_and_leave_nothing_behind() {
+    const JOBS: usize = 100_000;
+    let pool = Pool::builder().workers(1).queue_capacity(JOBS).start().wait().unwrap();
+    let (open, gate) = mpsc::channel();
+    let _holding = pool.run(move || gate.recv());
+    let mut replies = Vec::with_capacity(JOBS);
+    let before = HEAP.current_usage();
+
+    replies.extend((0..JOBS).map(|_| pool.run(|| ())));
+    assert!(pool.stats().waiting >= JOBS as u64);
+    let per_job = (HEAP.current_usage() - before) / JOBS;
+    println!("{per_job} bytes for each waiting empty job");
+    assert!(per_job <= 256);
+
+    replies.clear();
+    let churn = peak_of(|| (0..JOBS).for_each(|_| drop(pool.run(|| ()))));
+    assert!(churn < 1 << 20, "cancelled jobs piled up to {churn} bytes");
+    open.send(()).unwrap();
+    pool.drain(Duration::from_secs(60)).wait().unwrap();
+    assert!(HEAP.current_usage().saturating_sub(before) < 1 << 20);
+}
+
+fn pools_give_everything_back() {
+    let cycle = || {
+        let pool = Pool::builder().workers(2).start().wait().unwrap();
+        pool.run(|| ()).wait().unwrap();
+        pool.close(Duration::from_secs(60)).wait();
+    };
+    cycle();
+    let before = HEAP.current_usage();
+    (0..200).for_each(|_| cycle());
+    assert!(HEAP.current_usage().saturating_sub(before) < 4096);
+}
+
+#[test]
+fn memory_follows_the_work() {
+    hostile_frames_cost_next_to_nothing();
+    waiting_jobs_are_small_and_leave_nothing_behind();
+    pools_give_everything_back();
+}

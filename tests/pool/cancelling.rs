@@ -1,0 +1,163 @@
+//! Cancellation and timeouts.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use actix_workpool::{Error, Overflow, Submit, job_fn};
+
+use crate::support::*;
+
+const SOON: Duration = Duration::from_millis(30);
+
+#[test]
+fn a_cancelled_waiting_job_frees_its_slot_and_payload_at_once() {
+    let (pool, log) = (start(one_worker().queue_capacity(1)), Log::default());
+    let gate = Gate::holding(&pool, 1);
+
+    let handle = pool.submit(log.job(1)).unwrap();
+    handle.cancel();
+    handle.cancel();
+    assert_eq!(log.jobs_alive(), 0);
+    assert_eq!(finished(handle), Err(Error::Cancelled { started: false }));
+
+    drop(pool.send(log.job(2)));
+    assert_eq!(log.jobs_alive(), 0);
+
+    let request = pool.address().send(Submit::new(log.job(3)));
+    flush_mailbox(&pool);
+    assert_eq!(stats(&pool).waiting, 1);
+    drop(request);
+    assert_eq!(log.jobs_alive(), 0);
+
+    drop(pool.submit(log.job(4)).unwrap());
+    gate.open();
+    assert_eq!(log.after_drain(&pool), [4], "dropping a handle detaches its job");
+    assert_eq!(stats(&pool).failures["cancelled"], 3);
+}
+
+#[test]
+fn a_running_job_sees_each_kind_of_cancellation() {
+    let (pool, started, stopped) = (start(one_worker()), Signal::default(), Signal::default());
+
+    let handle = pool.submit(until_cancelled(&started, &stopped)).unwrap();
+    started.wait_for(1);
+    handle.cancel();
+    assert_eq!(handle.wait(), Err(Error::Cancelled { started: true }));
+
+    let reply = pool.send(until_cancelled(&started, &stopped));
+    started.wait_for(2);
+    drop(reply);
+
+    let request = pool.address().send(Submit::new(until_cancelled(&started, &stopped)));
+    started.wait_for(3);
+    drop(request);
+
+    stopped.wait_for(3);
+    assert_eq!(drained(&pool).failures["cancelled"], 3);
+}
+
+#[test]
+fn a_job_whose_caller_left_keeps_its_seat_until_it_returns() {
+    let (pool, gate) = (start(one_worker().queue_capacity(0)), Gate::default());
+    let handle = pool.submit(gate.job()).unwrap();
+    gate.entered.wait_for(1);
+    handle.cancel();
+    assert_eq!(finished(handle), Err(Error::Cancelled { started: true }));
+    assert_eq!(stats(&pool).running, 1);
+    assert_eq!(pool.run(|| ()).wait(), Err(Error::QueueFull));
+    gate.open();
+    drained(&pool);
+}
+
+#[test]
+fn cancelling_a_finished_job_changes_nothing() {
+    let (pool, log) = (start(one_worker()), Log::default());
+    let handle = pool.submit(log.job(1)).unwrap();
+    drained(&pool);
+    handle.cancel();
+    assert_eq!(finished(handle), Ok(1));
+}
+
+#[test]
+fn an_expired_waiting_job_fails_while_the_worker_is_stuck_and_never_starts() {
+    let (pool, log) = (start(one_worker().queue_capacity(2).overflow(Overflow::Wait)), Log::default());
+    let gate = Gate::holding(&pool, 1);
+    let patient = pool.send(Submit::new(log.job(1)).timeout(PATIENCE));
+    let began = Instant::now();
+    let [in_queue, waiting_for_room] = [2, 3].map(|number| pool.send(Submit::new(log.job(number)).timeout(SOON)));
+    assert_eq!(in_queue.wait(), Err(Error::Timeout { started: false }));
+    assert!(began.elapsed() >= SOON);
+    assert_eq!(waiting_for_room.wait(), Err(Error::Timeout { started: false }));
+    assert_eq!(log.jobs_alive(), 1);
+    gate.open();
+    assert_eq!(patient.wait(), Ok(1));
+    assert_eq!(log.after_drain(&pool), [1]);
+}
+
+#[test]
+fn a_timeout_of_zero_never_runs() {
+    let (pool, log) = (start(one_worker()), Log::default());
+    assert_eq!(
+        pool.send(Submit::new(log.job(1)).timeout(Duration::ZERO)).wait(),
+        Err(Error::Timeout { started: false })
+    );
+    assert_eq!(log.after_drain(&pool), [0; 0]);
+}
+
+#[test]
+fn a_running_job_sees_its_timeout() {
+    let (pool, started, stopped) = (start(one_worker()), Signal::default(), Signal::default());
+    // On a busy machine the timeout can pass before the start, so try until it does not.
+    until(|| {
+        let outcome = pool.send(Submit::new(until_cancelled(&started, &stopped)).timeout(SOON)).wait();
+        outcome == Err(Error::Timeout { started: true })
+    });
+    stopped.wait_for(1);
+}
+
+#[test]
+fn a_stale_timeout_does_not_touch_the_next_job() {
+    let (pool, started, stopped) = (start(one_worker()), Signal::default(), Signal::default());
+    let first = pool.submit(Submit::new(until_cancelled(&started, &stopped)).timeout(SOON)).unwrap();
+    let gate = Gate::default();
+    let next = pool.send(gate.job());
+    until(|| started.count() == 1 || first.is_finished());
+    first.cancel();
+    gate.entered.wait_for(1);
+
+    // Deadlines fire in order, so once this one has, the first job's time is long past.
+    assert_eq!(code(pool.send(Submit::new(Log::default().job(0)).timeout(SOON)).wait()), "timeout");
+    gate.open();
+    assert_eq!(next.wait(), Ok(false));
+}
+
+#[test]
+fn timers_fire_while_the_mailbox_is_flooded() {
+    let pool = start(one_worker().queue_capacity(1));
+    let gate = Gate::holding(&pool, 1);
+    let doomed = pool.send(Submit::new(gate.job()).timeout(SOON));
+    let (address, flooding) = (pool.address(), Arc::new(AtomicBool::new(true)));
+
+    /// Sends its own replacement when it is refused, so the mailbox is never empty.
+    struct Refill(actix::Addr<actix_workpool::Scheduler>, Arc<AtomicBool>);
+    impl Drop for Refill {
+        fn drop(&mut self) {
+            if self.1.load(Ordering::SeqCst) {
+                let next = Refill(self.0.clone(), self.1.clone());
+                self.0.do_send(Submit::new(job_fn(move |_, _| Ok::<_, Infallible>(next))).timeout(Duration::ZERO));
+            }
+        }
+    }
+    thread::spawn({
+        let flooding = flooding.clone();
+        move || (0..1000).for_each(|_| drop(Refill(address.clone(), flooding.clone())))
+    });
+
+    assert_eq!(code(doomed.wait()), "timeout");
+    assert!(pool.drain(SOON).wait().is_err());
+    flooding.store(false, Ordering::SeqCst);
+    gate.open();
+}
