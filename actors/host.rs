@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::Poll;
 
 use actix::dev::ContextFut;
@@ -19,18 +20,18 @@ pub(super) enum Role {
     Ledger,
 }
 
-/// Polls the actor for as long as the System runs. `on_poll` is told each time whether anyone
-/// holds the actor's address.
+/// Polls the actor for as long as the System runs. `on_poll` is called after each poll, and
+/// dropping an actor's last address causes one.
 pub(super) async fn host<A: Supervised + Actor<Context = Context<A>>>(
     mut actor: ContextFut<A, Context<A>>,
     role: Role,
     supervisor: WeakAddr<Supervisor>,
-    on_poll: impl Fn(Role, bool),
+    on_poll: Rc<dyn Fn()>,
 ) {
     loop {
         let cause = poll_fn(|cx| match contain(|| Pin::new(&mut actor).poll(cx)) {
             Ok(Poll::Pending) => {
-                on_poll(role, actor.ctx().connected());
+                on_poll();
                 Poll::Pending
             }
             Ok(Poll::Ready(())) => Poll::Ready("stopped".to_owned()),

@@ -61,7 +61,14 @@ impl<S> PoolSystem<S> {
             };
             drop(runtime_failed);
             let start_actors = |report_tx| {
-                let on_poll = close_when_abandoned(engine.clone(), weak_scheduler, weak_supervisor.clone());
+                let senders = (
+                    scheduler_mailbox.sender_producer(),
+                    supervisor_mailbox.sender_producer(),
+                    ledger_mailbox.sender_producer(),
+                );
+                let any_is_held = move || senders.0.connected() || senders.1.connected() || senders.2.connected();
+                let on_poll =
+                    close_when_abandoned(engine.clone(), weak_scheduler, weak_supervisor.clone(), any_is_held);
                 let supervisor = Supervisor::new(engine.clone(), factory, started_tx, report_tx);
                 let supervisor = Context::with_receiver(supervisor_mailbox).into_future(supervisor);
                 let scheduler =
@@ -159,16 +166,15 @@ fn close_when_abandoned<S>(
     engine: Arc<Engine>,
     scheduler: WeakAddr<Scheduler<S>>,
     supervisor: WeakAddr<Supervisor>,
-) -> impl Fn(Role, bool) + Clone {
-    let held = Rc::new([const { Cell::new(true) }; 3]);
-    let closing = Rc::new(Cell::new(false));
-    move |role, is_held| {
-        held[role as usize].set(is_held);
-        if !held.iter().any(Cell::get)
-            && !closing.replace(true)
+    any_is_held: impl Fn() -> bool + 'static,
+) -> Rc<dyn Fn()> {
+    let is_closing = Cell::new(false);
+    Rc::new(move || {
+        if !any_is_held()
+            && !is_closing.replace(true)
             && let (Some(scheduler), Some(supervisor)) = (scheduler.upgrade(), supervisor.upgrade())
         {
             begin_close(&engine, &scheduler, &supervisor, Time::NEVER);
         }
-    }
+    })
 }
