@@ -9,7 +9,7 @@ use std::time::Duration;
 use actix::{Actor, ActorFuture, AsyncContext, Context};
 use tokio::time::{Instant, Sleep, sleep};
 
-use crate::clock::{Clock, Time};
+use crate::clock::{self, Time};
 use crate::engine::Bell;
 
 /// Well within what `Instant` and tokio's timer can hold.
@@ -17,27 +17,26 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) struct Alarm {
     bell: Arc<Bell>,
-    clock: Clock,
     due: Time,
     sleep: Pin<Box<Sleep>>,
 }
 
 impl Alarm {
-    pub(super) fn new(bell: Arc<Bell>, clock: Clock) -> Self {
-        Alarm { bell, clock, due: Time::NEVER, sleep: Box::pin(sleep(Duration::ZERO)) }
+    pub(super) fn new(bell: Arc<Bell>) -> Self {
+        Alarm { bell, due: Time::NEVER, sleep: Box::pin(sleep(Duration::ZERO)) }
     }
 
     /// Compares instants, because a flooded mailbox can keep tokio's timer from firing.
     fn is_due(&mut self, cx: &mut task::Context<'_>) -> bool {
         self.bell.has_rung(cx)
-            || self.due != Time::NEVER && (self.due <= self.clock.now() || self.sleep.as_mut().poll(cx).is_ready())
+            || self.due != Time::NEVER && (self.due <= clock::now() || self.sleep.as_mut().poll(cx).is_ready())
     }
 
     fn set(&mut self, due: Time, cx: &mut task::Context<'_>) {
         self.due = due;
         if due != Time::NEVER {
-            self.sleep.as_mut().reset(Instant::now() + due.since(self.clock.now()).min(LONGEST_SLEEP));
-            if due <= self.clock.now() || self.sleep.as_mut().poll(cx).is_ready() {
+            self.sleep.as_mut().reset(Instant::now() + due.since(clock::now()).min(LONGEST_SLEEP));
+            if due <= clock::now() || self.sleep.as_mut().poll(cx).is_ready() {
                 cx.waker().wake_by_ref();
             }
         }
@@ -70,7 +69,7 @@ impl<A: Alarmed, F: Future + Unpin> ActorFuture<A> for WithAlarm<F> {
         cx: &mut task::Context<'_>,
     ) -> Poll<F::Output> {
         if actor.alarm().is_due(cx) {
-            let now = actor.alarm().clock.now();
+            let now = clock::now();
             let due = actor.on_alarm(now, ctx);
             actor.alarm().set(due, cx);
         }

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::Poll;
+use std::time::Duration;
 
 use actix::dev::ContextFut;
 use actix::{Actor, Context, Supervised, WeakAddr};
@@ -11,6 +12,9 @@ use actix::{Actor, Context, Supervised, WeakAddr};
 use super::Supervisor;
 use super::supervisor::Died;
 use crate::contain::contain;
+
+/// So that a Supervisor that dies at every start leaves the thread to the other actors.
+const SUPERVISOR_RESTART_DELAY: Duration = Duration::from_millis(10);
 
 /// The actors that share the System's thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +46,10 @@ pub(super) async fn host<A: Supervised + Actor<Context = Context<A>>>(
         if let Some(supervisor) = supervisor.upgrade() {
             match role {
                 // It cannot answer until it has been restarted.
-                Role::Supervisor => supervisor.do_send(Died { role, cause }),
+                Role::Supervisor => {
+                    supervisor.do_send(Died { role, cause });
+                    tokio::time::sleep(SUPERVISOR_RESTART_DELAY).await;
+                }
                 _ => _ = supervisor.send(Died { role, cause }).await,
             }
         }

@@ -23,7 +23,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub(super) fn new(engine: Arc<Engine>) -> Self {
-        Ledger { alarm: Alarm::new(engine.ledger_bell.clone(), engine.clock), engine }
+        Ledger { alarm: Alarm::new(engine.ledger_bell.clone()), engine }
     }
 }
 

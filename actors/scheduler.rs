@@ -9,18 +9,15 @@ use futures_lite::FutureExt;
 use tokio::task::{spawn_blocking, yield_now};
 
 use super::alarm::{Alarm, Alarmed, WithAlarm};
-use crate::clock::Time;
+use crate::clock::{self, Time};
 use crate::engine::{Engine, Unchanged};
 use crate::queue::Phase;
-use crate::wire::{Frame, JobRegistry};
+use crate::wire::{Frame, JobRegistry, LONGEST_DECODED_INLINE};
 use crate::{DrainTimeout, Error, Job, Stats, Submit};
 
 /// A flooded mailbox would otherwise starve the System's other timers.
 const TIME_BETWEEN_YIELDS: Duration = Duration::from_millis(1);
 const MESSAGES_BETWEEN_CLOCK_READINGS: u32 = 64;
-
-/// Decoding a longer frame here could make a deadline late by a millisecond or more.
-const LONGEST_FRAME_DECODED_INLINE: usize = 64 * 1024;
 
 /// The actor behind [`Pool::address`](crate::Pool::address). It takes [`Submit`] and [`Frame`].
 ///
@@ -36,14 +33,14 @@ pub struct Scheduler<S: 'static = ()> {
 
 impl<S> Scheduler<S> {
     pub(super) fn new(engine: Arc<Engine>, jobs: JobRegistry<S>) -> Self {
-        let alarm = Alarm::new(engine.scheduler_bell.clone(), engine.clock);
+        let alarm = Alarm::new(engine.scheduler_bell.clone());
         Scheduler { engine, jobs: Arc::new(jobs), alarm, messages: 0, next_yield: Time::default() }
     }
 
     fn count_message(&mut self, ctx: &mut Context<Self>) {
         self.messages = (self.messages + 1) % MESSAGES_BETWEEN_CLOCK_READINGS;
-        if self.messages == 0 && self.engine.clock.now() >= self.next_yield {
-            self.next_yield = self.engine.clock.now().after(TIME_BETWEEN_YIELDS);
+        if self.messages == 0 && clock::now() >= self.next_yield {
+            self.next_yield = clock::now().after(TIME_BETWEEN_YIELDS);
             ctx.wait(yield_now().into_actor(self));
         }
     }
@@ -107,7 +104,7 @@ impl<S> Handler<Frame> for Scheduler<S> {
 impl<S> MessageResponse<Scheduler<S>, Frame> for Forward<(Frame, Arc<JobRegistry<S>>)> {
     fn handle(self, ctx: &mut Context<Scheduler<S>>, reply: Option<OneshotSender<Frame>>) {
         let Forward { engine, message: (frame, jobs) } = self;
-        if frame.as_bytes().len() <= LONGEST_FRAME_DECODED_INLINE {
+        if frame.as_bytes().len() <= LONGEST_DECODED_INLINE {
             jobs.admit(engine, frame, reply);
         } else {
             // The mailbox waits, which keeps messages in order.
@@ -137,7 +134,7 @@ impl<S> MessageResponse<Scheduler<S>, Drain> for Forward<Drain> {
     fn handle(self, _: &mut Context<Scheduler<S>>, reply: Option<OneshotSender<Result<(), DrainTimeout>>>) {
         let (Forward { engine, message }, Some(mut reply)) = (self, reply) else { return };
         actix_rt::spawn(async move {
-            let limit = message.deadline.since(engine.clock.now());
+            let limit = message.deadline.since(clock::now());
             let idle_or_abandoned = engine.idle().or(reply.closed());
             let result = tokio::time::timeout(limit, idle_or_abandoned).await.or_else(|_| match Stats::read(&engine) {
                 // Only the workers' going to sleep was still awaited.

@@ -1,7 +1,7 @@
 //! The Supervisor: makes the threads match what the queue wants, and sees a close through.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::thread::{JoinHandle, ThreadId};
 use std::time::Duration;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult, Supervised, System};
@@ -11,7 +11,8 @@ use super::alarm::{Alarm, Alarmed};
 use super::host::Role;
 use super::worker::{Assignment, Retire, StateFactory, Worker};
 use crate::backoff::Backoff;
-use crate::clock::Time;
+use crate::clock::{self, Time};
+use crate::contain::contain;
 use crate::engine::Engine;
 use crate::queue::{Duty, Phase, Queue};
 use crate::{ActorNode, ActorState, CloseReport, LastFailure, Stats, Tree, WorkerNode};
@@ -40,6 +41,7 @@ pub struct Supervisor {
 }
 
 struct WorkerThread {
+    id: ThreadId,
     address: Addr<Worker>,
     /// `None` while it is being joined.
     handle: Option<JoinHandle<()>>,
@@ -60,7 +62,7 @@ impl Supervisor {
         report: oneshot::Sender<CloseReport>,
     ) -> Self {
         Supervisor {
-            alarm: Alarm::new(engine.supervisor_bell.clone(), engine.clock),
+            alarm: Alarm::new(engine.supervisor_bell.clone()),
             threads: engine.worker_wakers.iter().map(|_| None).collect(),
             engine,
             factory,
@@ -103,7 +105,12 @@ impl Supervisor {
         let supervisor = ctx.address().downgrade();
         match (Assignment { engine: self.engine.clone(), seat, factory: self.factory.clone(), supervisor }).spawn() {
             Ok((address, handle)) => {
-                self.threads[seat] = Some(WorkerThread { address, handle: Some(handle), failed_to_start: false });
+                self.threads[seat] = Some(WorkerThread {
+                    id: handle.thread().id(),
+                    address,
+                    handle: Some(handle),
+                    failed_to_start: false,
+                });
             }
             Err(error) => self.start_failed(seat, format!("cannot spawn a thread: {error}")),
         }
@@ -111,7 +118,7 @@ impl Supervisor {
 
     fn start_failed(&mut self, seat: usize, cause: String) {
         tracing::warn!(pool = self.engine.settings.name, worker = seat, cause, "a worker failed to start");
-        let now = self.engine.clock.now();
+        let now = clock::now();
         self.backoff.failed(now, fastrand::f64());
         self.engine.update(|queue| {
             queue.worker_failed_to_start(seat, &cause, now);
@@ -137,12 +144,17 @@ impl Supervisor {
 
     /// Joins on another thread, because thread-local destructors are user code and may be slow.
     fn join(&mut self, seat: usize, ctx: &Context<Self>) {
-        let handle = self.threads[seat].as_mut().and_then(|thread| thread.handle.take());
-        let supervisor = ctx.address();
-        tokio::task::spawn_blocking(move || {
-            _ = handle.map(JoinHandle::join);
-            supervisor.do_send(WorkerReport::Ended(seat));
-        });
+        let Some(handle) = self.threads[seat].as_mut().and_then(|thread| thread.handle.take()) else { return };
+        let (supervisor, ended) = (ctx.address().downgrade(), WorkerReport::Ended(seat, handle.thread().id()));
+        let report = ended.clone();
+        let join = move || {
+            _ = handle.join();
+            supervisor.upgrade().inspect(|supervisor| supervisor.do_send(report));
+        };
+        // tokio panics if it can get no thread. The seat must not stay taken for that.
+        if contain(|| tokio::task::spawn_blocking(join)).is_err() {
+            ctx.address().do_send(ended);
+        }
     }
 
     /// Stops a closing queue once it is idle or out of grace. Says whether it has stopped.
@@ -212,13 +224,14 @@ impl Alarmed for Supervisor {
 }
 
 /// News of the worker in a seat.
+#[derive(Clone)]
 pub(super) enum WorkerReport {
     Ready,
     FailedToStart(usize, String),
     /// Its thread is about to end.
     Ending(usize),
     /// Its thread has been joined.
-    Ended(usize),
+    Ended(usize, ThreadId),
 }
 
 impl Message for WorkerReport {
@@ -242,8 +255,8 @@ impl Handler<WorkerReport> for Supervisor {
                 self.start_failed(seat, cause);
             }
             WorkerReport::Ending(seat) => self.join(seat, ctx),
-            WorkerReport::Ended(seat) => {
-                if self.threads[seat].take().is_some_and(|thread| !thread.failed_to_start) {
+            WorkerReport::Ended(seat, id) => {
+                if self.threads[seat].take_if(|thread| thread.id == id).is_some_and(|thread| !thread.failed_to_start) {
                     self.engine.update(|queue| queue.worker_exited(seat));
                 }
             }
@@ -269,7 +282,7 @@ impl Handler<Died> for Supervisor {
         tracing::error!(pool = self.engine.settings.name, actor = ?role, cause, "restarting an actor");
         let restarts = &mut self.restarts[role as usize];
         restarts.count += 1;
-        restarts.last_failure = Some((self.engine.clock.now(), cause));
+        restarts.last_failure = Some((clock::now(), cause));
     }
 }
 
@@ -301,7 +314,7 @@ impl Handler<GetTree> for Supervisor {
     type Result = MessageResult<GetTree>;
 
     fn handle(&mut self, _: GetTree, _: &mut Context<Self>) -> Self::Result {
-        let now = self.engine.clock.now();
+        let now = clock::now();
         let is_open = self.engine.update(|queue| queue.phase() == Phase::Open);
         let [supervisor, scheduler, ledger] = self.restarts.each_ref().map(|restarts| ActorNode {
             state: if is_open { ActorState::Running } else { ActorState::Stopping },

@@ -19,7 +19,7 @@ use super::scheduler::Seal;
 use super::supervisor::EndOfGrace;
 use super::{Ledger, Scheduler, StateFactory, Supervisor};
 use crate::clock::Time;
-use crate::contain::discard;
+use crate::contain::contain_and_log;
 use crate::engine::Engine;
 use crate::queue::Phase;
 use crate::wire::JobRegistry;
@@ -115,7 +115,7 @@ impl<S> PoolSystem<S> {
 }
 
 /// Unbounded, because actix loses the order of messages once a mailbox is full. The handlers
-/// admit or refuse at once, so the queue's bounds are the ones that count.
+/// never wait for room, so the queue's bounds are the ones that count.
 fn mailbox<A: Actor>() -> (Addr<A>, AddressReceiver<A>) {
     let (sender, receiver) = channel(0);
     (Addr::new(sender), receiver)
@@ -136,7 +136,7 @@ fn run(runtime: Runtime, start_actors: impl FnOnce(oneshot::Sender<CloseReport>)
     });
     let any_stuck = report.workers_left > 0;
     let finish = || {
-        discard(system.run());
+        contain_and_log(|| system.run());
         Arc::into_inner(runtime).expect("the System is gone").shutdown_timeout(LINGER_FOR_TASKS);
     };
     // Stuck jobs keep their runtime until they return, but the caller does not wait for them.

@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 
 use super::Supervisor;
 use super::supervisor::WorkerReport;
+use crate::clock;
 use crate::contain::{contain, discard};
 use crate::engine::{Engine, SharedTask, Turn};
 use crate::queue::{Look, Next};
@@ -25,7 +26,7 @@ const SPIN: Duration = Duration::from_micros(25);
 const GATHER: Duration = Duration::from_nanos(1500);
 
 /// How long a job can wait for a standby, before the operating system's timer slack.
-const NAP: Duration = Duration::from_micros(100);
+const NAP: Duration = Duration::from_micros(150);
 
 pub(crate) type StateFactory = Arc<dyn Fn() -> Result<Box<dyn Any>, String> + Send + Sync>;
 
@@ -55,7 +56,7 @@ impl Assignment {
             let _runtime = runtime.enter();
             let _last_words = LastWords(&self);
             if let Err(cause) = contain(|| self.live(mailbox)) {
-                self.engine.update(|queue| queue.worker_lost(self.seat, &cause, self.engine.clock.now()));
+                self.engine.update(|queue| queue.worker_lost(self.seat, &cause, clock::now()));
             }
         })?;
         Ok((Addr::new(sender), thread))
@@ -119,7 +120,7 @@ impl Worker {
                     let mut turn = Turn::new(engine, seat, self.jobs_before_recycling > 0, now);
                     task.run(state, &mut turn);
                     if !turn.goes_on {
-                        engine.update(|queue| queue.worker_starting(seat));
+                        engine.update(|queue| queue.worker_spent(seat));
                         return Poll::Ready(());
                     }
                     now = turn.now();

@@ -1,8 +1,10 @@
 //! Time as a plain number, so that policy logic runs as well on a virtual clock.
 
+use std::cell::Cell;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-/// Nanoseconds since the pool started.
+/// Nanoseconds since the process first read the clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Time(pub(crate) u64);
 
@@ -31,18 +33,28 @@ fn nanos(duration: Duration) -> u64 {
     u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Clock {
-    epoch: Instant,
+/// The processor's counter is three times cheaper to read than the system's clock, but it drifts,
+/// and jumps when a machine is suspended. So it only measures the short time since this thread
+/// last read the system's clock.
+const LONGEST_EXTRAPOLATION_NANOS: u64 = 1_000_000;
+
+static CLOCKS: LazyLock<(Instant, quanta::Clock)> = LazyLock::new(|| (Instant::now(), quanta::Clock::new()));
+
+thread_local! {
+    /// The counter and the time, at this thread's last reading of the system's clock.
+    static ANCHOR: Cell<(u64, Time)> = const { Cell::new((u64::MAX, Time(0))) };
 }
 
-impl Clock {
-    pub(crate) fn start() -> Self {
-        Clock { epoch: Instant::now() }
+/// Readings on different threads can disagree by a fraction of a microsecond.
+#[inline]
+pub(crate) fn now() -> Time {
+    let (epoch, counter) = &*CLOCKS;
+    let (count, (anchor_count, anchor_time)) = (counter.raw(), ANCHOR.get());
+    let since_anchor = counter.delta_as_nanos(anchor_count, count);
+    if count >= anchor_count && since_anchor < LONGEST_EXTRAPOLATION_NANOS {
+        return Time(anchor_time.0 + since_anchor);
     }
-
-    #[inline]
-    pub(crate) fn now(&self) -> Time {
-        Time(nanos(self.epoch.elapsed()))
-    }
+    let now = Time(nanos(epoch.elapsed()));
+    ANCHOR.set((counter.raw(), now));
+    now
 }

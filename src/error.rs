@@ -37,19 +37,19 @@ pub enum Error<E = Infallible> {
     /// `timeout`: the submission's timeout passed.
     #[error("the timeout passed {}", stage(*.started))]
     Timeout {
-        /// Whether the job had started.
+        /// Whether the job had started, or may yet start for another caller of its key.
         started: bool,
     },
     /// `cancelled`: the job was cancelled.
     #[error("cancelled {}", stage(*.started))]
     Cancelled {
-        /// Whether the job had started.
+        /// Whether the job had started, or may yet start for another caller of its key.
         started: bool,
     },
     /// `closed`: the pool closed before the job could end.
     #[error("the pool closed {}", stage(*.started))]
     Closed {
-        /// Whether the job had started.
+        /// Whether the job had started, or may yet start for another caller of its key.
         started: bool,
     },
     /// `unavailable`: the pool has no worker and cannot start one.
@@ -104,7 +104,7 @@ pub enum Error<E = Infallible> {
 }
 
 fn stage(started: bool) -> &'static str {
-    if started { "while the job ran" } else { "before the job started" }
+    if started { "while the job was under way" } else { "before the job started" }
 }
 
 fn spent(failure: Option<&Failure>) -> String {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use actix::Addr;
 
 use crate::actors::{self, Drain, GetTree, Ledger, PoolSystem, Scheduler, Supervisor};
+use crate::clock;
 use crate::engine::{Engine, Slot};
 use crate::queue::{Phase, Route};
 use crate::{Builder, CloseReport, Error, Job, JobHandle, Pending, Refused, Reply, Stats, Submit, Tree, job_fn};
@@ -106,7 +107,7 @@ impl<S: 'static> Pool<S> {
     ///
     /// Giving up, by the timeout or by dropping the future, abandons the wait and never the work.
     pub fn drain(&self, timeout: Duration) -> Pending<Result<(), DrainTimeout>> {
-        let request = self.system.scheduler.send(Drain { deadline: self.engine.clock.now().after(timeout) });
+        let request = self.system.scheduler.send(Drain { deadline: clock::now().after(timeout) });
         // The Scheduler outlives every job, so if it is gone there is nothing to wait for.
         Pending::new(async { request.await.unwrap_or(Ok(())) })
     }
@@ -117,7 +118,7 @@ impl<S: 'static> Pool<S> {
     ///
     /// Calling it again gives the same report, and can shorten the grace but not extend it.
     pub fn close(&self, grace: Duration) -> Pending<CloseReport> {
-        let deadline = self.engine.clock.now().after(grace);
+        let deadline = clock::now().after(grace);
         actors::begin_close(&self.engine, &self.system.scheduler, &self.system.supervisor, deadline);
         Pending::new(self.system.ended())
     }

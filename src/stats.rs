@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::clock;
 use crate::engine::Engine;
 use crate::error::Code;
 use crate::queue::{ByCode, Phase, Tally};
@@ -95,7 +96,7 @@ impl Stats {
     pub(crate) fn read_with_tally(engine: &Engine) -> (Stats, Tally) {
         let ledger = engine.keys.stats();
         let replayed = ledger.duplicates_in_flight + ledger.duplicates_settled;
-        let now = engine.clock.now();
+        let now = clock::now();
         engine.inspect(|queue, submitted| {
             let oldest_waiting = queue.oldest_submission().map(|submitted| now.since(submitted));
             let (crew, tally) = (queue.crew(), queue.tally());

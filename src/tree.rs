@@ -128,7 +128,7 @@ impl WorkerNode {
             Duty::BackingOff => ActorState::BackingOff,
             Duty::Busy if job.is_some() => ActorState::Running,
             Duty::Busy | Duty::Searching | Duty::StandingBy | Duty::Parked => ActorState::Idle,
-            Duty::Retiring => ActorState::Stopping,
+            Duty::Spent | Duty::Retiring => ActorState::Stopping,
         };
         let last_failure = seat.last_failure.as_ref().map(|failure| LastFailure::new(failure, now));
         WorkerNode { id, state, job, restarts: seat.restarts, last_failure }

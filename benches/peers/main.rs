@@ -19,7 +19,7 @@ use crate::work::Work;
 
 const EMPTY: Load = Load { name: "", workers: 2, threads: 1, shape: Shape::Callers(64), work: Work::empty };
 
-const LOADS: [Load; 9] = [
+const LOADS: [Load; 10] = [
     Load { name: "empty jobs, 64 callers", ..EMPTY },
     Load { name: "empty jobs, 1,024 callers", shape: Shape::Callers(1024), ..EMPTY },
     Load { name: "empty jobs, burst of 100,000", shape: Shape::Burst(100_000), ..EMPTY },
@@ -34,6 +34,7 @@ const LOADS: [Load; 9] = [
         ..EMPTY
     },
     Load { name: "mixed jobs, 16 callers", shape: Shape::Callers(16), work: mixed, ..EMPTY },
+    Load { name: "rare long jobs, 64 callers", work: rarely_long, ..EMPTY },
 ];
 
 /// Of every 20 jobs, one lasts 1 ms, nine last 20 µs and ten are empty.
@@ -43,6 +44,11 @@ fn mixed(number: u64) -> Work {
         odd if odd % 2 == 1 => Work::empty(number),
         _ => Work::lasting(number, Duration::from_micros(20)),
     }
+}
+
+/// One job in 500 lasts 1 ms, and the rest are empty.
+fn rarely_long(number: u64) -> Work {
+    if number % 500 == 499 { Work::lasting(number, Duration::from_millis(1)) } else { Work::empty(number) }
 }
 
 const SYNC_ARBITERS: [&str; 2] = ["SyncArbiter, caller's thread", "SyncArbiter, own thread"];

@@ -6,7 +6,7 @@ use super::Engine;
 use super::caller::Caller;
 use super::keyed::HeldKey;
 use super::submission::Submission;
-use crate::clock::Time;
+use crate::clock::{self, Time};
 use crate::queue::{Entry, Place, Route, Terms, Ticket};
 use crate::submit::Options;
 use crate::{Error, Job};
@@ -28,7 +28,7 @@ impl Engine {
         caller: C,
         route: Route,
     ) -> Admission<J, C> {
-        let submitted = self.clock.now();
+        let submitted = clock::now();
         let terms = Terms {
             ticket: Ticket { number: 0, priority: options.priority.unwrap_or(self.settings.default_priority) },
             weight: options.weight,

@@ -8,13 +8,13 @@ use bytes::Bytes;
 use super::caller::Caller;
 use super::submission::Submission;
 use super::{Departure, Engine};
-use crate::clock::Time;
+use crate::clock::{self, Time};
 use crate::contain::{contain, discard};
 use crate::error::Outcome;
 use crate::ledger::{Claim, Fingerprint, KeyedCaller, Landing, Waiter};
 use crate::queue::{Entry, Place, Route, Terms};
 use crate::submit::Keying;
-use crate::wire::stored;
+use crate::wire::{LONGEST_DECODED_INLINE, stored};
 use crate::{Error, Failure, Job};
 
 /// A keyed submission of any type, as the ledger holds it.
@@ -80,7 +80,7 @@ impl<T> HeldKey<T> {
     pub(super) fn fail(&self, engine: &Engine, error: &Error) {
         match error {
             _ if !error.started() => engine.land(self.id, Landing::Release, Err(error)),
-            Error::WorkerLost => self.settle_failure(engine, error.into(), engine.clock.now()),
+            Error::WorkerLost => self.settle_failure(engine, error.into(), clock::now()),
             _ => {
                 let for_joiners = self.for_joiners(error.into());
                 engine.land(self.id, Landing::Interrupt(for_joiners.clone()), Err(&for_joiners));
@@ -137,7 +137,12 @@ impl Engine {
             }
             Ok(Claim::Replay(envelope)) => {
                 discard(submission.take_job());
-                submission.replay(envelope.as_ref());
+                if route.mailed && envelope.as_ref().is_ok_and(|envelope| envelope.len() > LONGEST_DECODED_INLINE) {
+                    let submission = submission.clone();
+                    tokio::task::spawn_blocking(move || submission.replay(envelope.as_ref()));
+                } else {
+                    submission.replay(envelope.as_ref());
+                }
                 Ok(None)
             }
             Err(error) if offered => Err(error),
@@ -148,12 +153,10 @@ impl Engine {
     pub(super) fn leave_key(&self, id: KeyedCaller, departure: Departure) {
         let reason = departure.interruption();
         let mut effects = Vec::new();
-        let mut started = false;
+        let mut withdrawn = false;
         let waiter = self.keys.leave(id, |waiter, ticket, was_last| {
-            let withdrawn;
             (withdrawn, effects) = self.queue.update(|queue| {
                 queue.remove_deadline(waiter.deadline, Place::Key(id));
-                started = !queue.is_waiting(ticket);
                 match departure {
                     Departure::Cancelled => queue.interrupt(ticket, reason),
                     _ => was_last && queue.withdraw(ticket, reason.error(false)),
@@ -162,7 +165,8 @@ impl Engine {
             withdrawn
         });
         if let Some(waiter) = self.apply((waiter, effects)) {
-            waiter.caller.replay(Err(&reason.error(started)));
+            // A job that stays for other callers may yet run, so effects cannot be ruled out.
+            waiter.caller.replay(Err(&reason.error(!withdrawn)));
         }
     }
 

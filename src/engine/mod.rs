@@ -24,7 +24,7 @@ use self::keyed::Joiner;
 pub(crate) use self::mailed::{MakeReply, Unchanged};
 pub(crate) use self::turn::Turn;
 use crate::Error;
-use crate::clock::Clock;
+use crate::clock;
 use crate::ledger::KeyTable;
 use crate::queue::{Effect, Interruption, Look, Next, Place, Queue, SharedQueue};
 use crate::settings::Settings;
@@ -60,7 +60,6 @@ impl Departure {
 
 pub(crate) struct Engine {
     pub(crate) settings: Settings,
-    pub(crate) clock: Clock,
     pub(crate) keys: KeyTable<Arc<dyn Joiner>>,
     queue: SharedQueue<dyn Task>,
     /// One for each seat.
@@ -78,7 +77,6 @@ impl Engine {
         // Even with a minimum of none, one worker starts, to prove that the factory works.
         let queue = Queue::new(settings.queue, settings.min_workers.max(1), max_workers);
         Engine {
-            clock: Clock::start(),
             keys: KeyTable::new(settings.ledger),
             queue: SharedQueue::new(queue),
             worker_wakers: (0..max_workers).map(|_| AtomicWaker::new()).collect(),
@@ -141,14 +139,18 @@ impl Engine {
 
     /// Resolves once nothing waits or runs.
     pub(crate) async fn idle(&self) {
-        let became_idle = self.became_idle.notified();
-        if !self.update(Queue::watch_idle) {
+        // A loop, because the notice may be a late one from before the newest job.
+        loop {
+            let became_idle = self.became_idle.notified();
+            if self.update(Queue::watch_idle) {
+                return;
+            }
             became_idle.await;
         }
     }
 
     pub(crate) fn take(&self, seat: usize, look: Look) -> Next<SharedTask> {
-        self.apply(self.queue.take(seat, self.clock.now(), look))
+        self.apply(self.queue.take(seat, clock::now(), look))
     }
 
     pub(crate) fn seems_to_have_jobs(&self) -> bool {

@@ -1,7 +1,7 @@
 //! One job's time on a worker.
 
 use super::{Engine, SharedTask};
-use crate::clock::Time;
+use crate::clock::{self, Time};
 use crate::queue::{Ending, Interruption, Next};
 
 /// The job's end is counted before its caller hears of it, so a caller that has its outcome
@@ -21,7 +21,7 @@ impl<'a> Turn<'a> {
     /// `now` saves a reading of the clock, if the time is known.
     #[inline]
     pub(crate) fn new(engine: &'a Engine, seat: usize, goes_on: bool, now: Option<Time>) -> Self {
-        let started = now.unwrap_or_else(|| engine.clock.now());
+        let started = now.unwrap_or_else(|| clock::now());
         Turn { engine, seat, started, ended: started, delivered_in_no_time: false, goes_on, next: Next::Retry }
     }
 
@@ -29,7 +29,7 @@ impl<'a> Turn<'a> {
     /// Otherwise it is left for other workers until delivery is over.
     pub(super) fn finish(&mut self, ending: Ending<'_>, prompt: bool) -> Option<Interruption> {
         self.goes_on &= !matches!(ending, Ending::Panicked(_));
-        self.ended = self.engine.clock.now();
+        self.ended = clock::now();
         let finished = self.engine.queue.finish(self.seat, ending, self.started..self.ended, prompt && self.goes_on);
         let (interruption, next) = self.engine.apply(finished);
         self.next = next;

@@ -58,6 +58,10 @@ impl History {
         (now < settled.expires).then(|| settled.envelope.clone())
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.settled.is_empty()
+    }
+
     pub(super) fn next_expiry(&self) -> Time {
         self.settled.front().map_or(Time::NEVER, |settled| settled.expires)
     }

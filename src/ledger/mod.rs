@@ -227,7 +227,7 @@ impl<C> KeyTable<C> {
             }
             Landing::Settle(envelope, now) => {
                 let mut history = self.history.lock();
-                start_timer = history.next_expiry() == Time::NEVER;
+                start_timer = history.is_empty();
                 let index = history.push(owner.key, envelope, now.after(self.bounds.ttl));
                 drop(history);
                 record.get_mut().stage = Stage::Settled(index);

@@ -20,9 +20,13 @@ pub(crate) enum Duty {
     StandingBy,
     /// Asleep until it is woken.
     Parked,
-    /// Takes no more jobs, and its thread is ending.
+    /// Has panicked or is being recycled, and is replaced once it has dropped its state.
+    Spent,
+    /// Takes no more jobs, and is not replaced.
     Retiring,
 }
+
+const DUTIES: usize = Duty::Retiring as usize + 1;
 
 pub(crate) struct Run<T> {
     pub(crate) task: T,
@@ -53,7 +57,7 @@ impl<T> Seat<T> {
 pub(crate) struct Crew<T> {
     seats: Vec<Seat<T>>,
     /// How many seats have each duty.
-    counts: [usize; 8],
+    counts: [usize; DUTIES],
     running: usize,
     /// Woken from the top, so that the same few stay warm and the rest can retire.
     parked: Vec<usize>,
@@ -65,8 +69,13 @@ impl<T> Crew<T> {
     pub(super) fn new(initial: usize, max: usize) -> Self {
         let seat =
             |_| Seat { duty: Duty::Vacant, run: None, parked_since: Time::NEVER, restarts: 0, last_failure: None };
-        let mut crew =
-            Crew { seats: (0..max).map(seat).collect(), counts: [0; 8], running: 0, parked: Vec::new(), spinner: None };
+        let mut crew = Crew {
+            seats: (0..max).map(seat).collect(),
+            counts: [0; DUTIES],
+            running: 0,
+            parked: Vec::new(),
+            spinner: None,
+        };
         crew.counts[Duty::Vacant as usize] = max;
         (0..initial).for_each(|seat| crew.assign(seat, Duty::Starting));
         crew

@@ -63,12 +63,14 @@ impl<T: Clone> Queue<T> {
         self.deadlines.timer
     }
 
+    /// A keyed caller's deadline stays until that caller has left, which takes its key's lock.
+    /// Until then no worker starts a job, in case it is the one that was waiting for that caller.
     pub(super) fn expire(&mut self, now: Time) {
-        while self.deadlines.earliest() <= now {
-            match self.deadlines.pending.pop_first() {
-                Some((_, Place::Job(ticket))) => _ = self.interrupt(ticket, Interruption::Timeout),
-                Some((_, Place::Key(caller))) => self.effects.push(Effect::Expire(caller)),
-                None => break,
+        let due: Vec<_> = self.deadlines.pending.iter().take_while(|(deadline, _)| *deadline <= now).copied().collect();
+        for (_, place) in due {
+            match place {
+                Place::Job(ticket) => _ = self.interrupt(ticket, Interruption::Timeout),
+                Place::Key(caller) => self.effects.push(Effect::Expire(caller)),
             }
         }
     }

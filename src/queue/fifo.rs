@@ -83,15 +83,7 @@ impl<T> Fifo<T> {
     }
 
     pub(super) fn remove(&mut self, ticket: Ticket) -> Option<Entry<T>> {
-        self.remove_at(self.position(ticket)?)
-    }
-
-    fn position(&self, ticket: Ticket) -> Option<usize> {
-        self.slots.binary_search_by_key(&ticket.number, |(terms, _)| terms.ticket.number).ok()
-    }
-
-    pub(super) fn contains(&self, ticket: Ticket) -> bool {
-        self.position(ticket).is_some_and(|index| self.slots[index].1.is_some())
+        self.remove_at(self.slots.binary_search_by_key(&ticket.number, |(terms, _)| terms.ticket.number).ok()?)
     }
 
     #[inline(always)]

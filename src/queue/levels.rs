@@ -72,10 +72,6 @@ impl<T> Levels<T> {
         self.remove_from(ticket.priority, |jobs| jobs.remove(ticket))
     }
 
-    pub(super) fn contains(&self, ticket: Ticket) -> bool {
-        self.levels.get(&ticket.priority).is_some_and(|level| level.jobs.contains(ticket))
-    }
-
     #[inline(always)]
     fn remove_from(&mut self, priority: i32, pick: impl FnOnce(&mut Fifo<T>) -> Option<Entry<T>>) -> Option<Entry<T>> {
         let level = self.levels.get_mut(&priority)?;

@@ -192,10 +192,6 @@ impl<T: Clone> Queue<T> {
         self.waiting() == 0 && self.crew.ready() == self.crew.count(Duty::Parked)
     }
 
-    pub(crate) fn is_waiting(&self, ticket: Ticket) -> bool {
-        self.ready.contains(ticket) || self.waiters.contains(ticket)
-    }
-
     pub(crate) fn waiting(&self) -> usize {
         self.ready.len() + self.waiters.len()
     }

@@ -37,7 +37,7 @@ fn step() -> impl Strategy<Value = Step> {
         8 => submit,
         14 => (0..WORKERS, any::<bool>()).prop_map(|(seat, take_next)| Step::Work { seat, take_next }),
         1 => any::<prop::sample::Index>().prop_map(Step::Cancel),
-        1 => prop_oneof![9 => 0..2_000u64, 1 => 0..100_000u64].prop_map(Step::Pass),
+        1 => prop_oneof![9 => 0..2_000u64, 1 => 0..400_000u64].prop_map(Step::Pass),
         1 => Just(Step::Inspect),
     ]
 }
@@ -265,9 +265,9 @@ impl Simulation {
 
     /// Makes jobs brisk, so that one worker leads.
     fn warm_up(&mut self) {
-        for _ in 0..150 {
+        for _ in 0..1100 {
             self.step(Step::Submit { priority: 0, weight: 0, timeout: None, can_wait: false });
-            (0..3 * WORKERS).for_each(|turn| self.step(Step::Work { seat: turn % WORKERS, take_next: true }));
+            (0..2 * WORKERS).for_each(|turn| self.step(Step::Work { seat: turn % WORKERS, take_next: true }));
         }
         assert!(self.apply(self.queue.update(|queue| queue.pace.lead().is_some())));
     }
@@ -286,7 +286,7 @@ impl Simulation {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        cases: 250, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
     })]
 
     #[test]

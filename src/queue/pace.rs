@@ -2,16 +2,19 @@
 //!
 //! Jobs of under a microsecond take less time to run than to pass between cores. While they
 //! last, one worker *leads* and takes them all, and one *stands by*: it naps, and takes over if
-//! the lead has been held up. Any longer job ends this, and a pool starts without it.
+//! the lead has been held up. Longer jobs end this, and a pool starts without it.
 
 use crate::clock::Time;
 
 /// The mean run time below which one worker is the fastest.
 const BRISK_JOB_NANOS: u64 = 1_000;
-/// Room for interrupts and system calls, which make a short job look long.
-const TOLERATED_EXCESS_NANOS: u64 = 30_000;
-/// So much must be worked off, by short jobs, after any long one.
-const MOST_EXCESS_NANOS: u64 = 100_000;
+/// A short job looks long when its thread is descheduled, so no one job ends briskness.
+const MOST_EXCESS_FROM_ONE_JOB_NANOS: u64 = 400_000;
+const TOLERATED_EXCESS_NANOS: u64 = 500_000;
+/// After long jobs, about a thousand short ones must pass before jobs are brisk again.
+const MOST_EXCESS_NANOS: u64 = 1_500_000;
+/// A lead that has started no job for this long is held up.
+const PATIENCE_NANOS: u64 = 100_000;
 
 pub(super) struct Pace {
     /// Recent run time beyond what brisk jobs would have taken.
@@ -34,7 +37,8 @@ impl Pace {
 
     #[inline]
     pub(super) fn job_ended(&mut self, run_nanos: u64) {
-        self.excess_nanos = (self.excess_nanos + run_nanos).saturating_sub(BRISK_JOB_NANOS).min(MOST_EXCESS_NANOS);
+        let total = self.excess_nanos + run_nanos.min(MOST_EXCESS_FROM_ONE_JOB_NANOS);
+        self.excess_nanos = total.saturating_sub(BRISK_JOB_NANOS).min(MOST_EXCESS_NANOS);
     }
 
     /// The worker that started the last job, if jobs are brisk.
@@ -45,6 +49,6 @@ impl Pace {
 
     #[inline]
     pub(super) fn is_held_up(&self, now: Time) -> bool {
-        now.nanos_since(self.last_start) > TOLERATED_EXCESS_NANOS
+        now.nanos_since(self.last_start) > PATIENCE_NANOS
     }
 }

@@ -12,6 +12,10 @@ impl<T: Clone> Queue<T> {
         self.crew.assign(seat, Duty::Starting);
     }
 
+    pub(crate) fn worker_spent(&mut self, seat: usize) {
+        self.crew.assign(seat, Duty::Spent);
+    }
+
     pub(crate) fn worker_backing_off(&mut self, seat: usize) {
         self.crew.assign(seat, Duty::BackingOff);
     }

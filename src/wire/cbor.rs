@@ -69,6 +69,7 @@ pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>)
             _ => Ok(()),
         }
     })?;
+    fields.items = scan.items;
     match body.len() - scan.position {
         0 => Ok(()),
         extra => Err(bad_frame(format!("{extra} trailing bytes follow the envelope"))),

@@ -97,6 +97,8 @@ pub struct Payload {
     /// `None` is the body of a raw frame.
     pub(super) codec: Option<Codec>,
     pub(super) bytes: Bytes,
+    /// No fewer than the values that it holds.
+    pub(super) items: usize,
 }
 
 impl Payload {

@@ -42,8 +42,9 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Exact<D> {
         deserialize_any() | deserialize_ignored_any() => deserialize_any(Exact);
         deserialize_bool() => deserialize_bool(Exact);
         deserialize_i8() | deserialize_i16() | deserialize_i32() | deserialize_i64() | deserialize_i128()
-            | deserialize_u8() | deserialize_u16() | deserialize_u32() | deserialize_u64() | deserialize_u128()
+            | deserialize_u16() | deserialize_u32() | deserialize_u64() | deserialize_u128()
             => deserialize_any(Number::Integer);
+        deserialize_u8() => deserialize_any(Number::Byte);
         deserialize_f32() | deserialize_f64() => deserialize_any(Number::Float);
         deserialize_char() | deserialize_str() | deserialize_string() => deserialize_string(Exact);
         deserialize_identifier() => deserialize_identifier(Exact);
@@ -96,6 +97,10 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Exact<V> {
         visit_bool(value: bool), visit_i64(value: i64), visit_i128(value: i128), visit_u64(value: u64),
         visit_u128(value: u128), visit_f64(value: f64), visit_str(value: &str), visit_string(value: String),
         visit_bytes(value: &[u8]), visit_byte_buf(value: Vec<u8>), visit_none(), visit_unit()
+    }
+
+    fn visit_u8<E: de::Error>(self, _: u8) -> Result<V::Value, E> {
+        Err(not_a_byte(&self))
     }
 
     fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<V::Value, D::Error> {
@@ -196,6 +201,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Variant<V> {
 
 /// Reads a number however it was written, as the kind that the visitor wants.
 enum Number<V> {
+    Byte(V),
     Integer(V),
     Float(V),
 }
@@ -204,7 +210,7 @@ macro_rules! integers {
     ($($method:ident($type:ty)),*) => {$(
         fn $method<E: de::Error>(self, value: $type) -> Result<V::Value, E> {
             match self {
-                Number::Integer(visitor) => visitor.$method(value),
+                Number::Byte(visitor) | Number::Integer(visitor) => visitor.$method(value),
                 Number::Float(visitor) => visitor.visit_f64(value as f64),
             }
         }
@@ -215,18 +221,31 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Number<V> {
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Number::Integer(visitor) | Number::Float(visitor)) = self;
+        let (Number::Byte(visitor) | Number::Integer(visitor) | Number::Float(visitor)) = self;
         visitor.expecting(f)
     }
 
     integers!(visit_i64(i64), visit_i128(i128), visit_u64(u64), visit_u128(u128));
 
-    fn visit_f64<E: de::Error>(self, value: f64) -> Result<V::Value, E> {
-        match (self, whole_number(value)) {
-            (Number::Integer(visitor), Some(whole)) => visitor.visit_i64(whole),
-            (Number::Integer(visitor) | Number::Float(visitor), _) => visitor.visit_f64(value),
+    fn visit_u8<E: de::Error>(self, byte: u8) -> Result<V::Value, E> {
+        match self {
+            Number::Byte(visitor) => visitor.visit_u8(byte),
+            other => Err(not_a_byte(&other)),
         }
     }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<V::Value, E> {
+        match (self, whole_number(value)) {
+            (Number::Byte(visitor) | Number::Integer(visitor), Some(whole)) => visitor.visit_i64(whole),
+            (Number::Byte(visitor) | Number::Integer(visitor) | Number::Float(visitor), _) => visitor.visit_f64(value),
+        }
+    }
+}
+
+/// ciborium visits a `u8` only when it reads a byte string as an array. For any other type of
+/// element that would misread a packed array of floats, say, as its bytes.
+fn not_a_byte<E: de::Error>(expected: &dyn de::Expected) -> E {
+    E::invalid_type(de::Unexpected::Other("a byte of a byte string"), expected)
 }
 
 /// The integer that `value` stands for. Past 2⁵³ it may already have been rounded.

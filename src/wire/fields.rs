@@ -16,12 +16,14 @@ pub(super) struct Fields<'a> {
     codec: Codec,
     /// In the order of `NAMES`.
     values: [Option<&'a [u8]>; NAMES.len()],
+    /// How many values the whole envelope holds.
+    pub(super) items: usize,
 }
 
 impl<'a> Fields<'a> {
     /// After an error, the fields that came before it are still there.
     pub(super) fn split(codec: Codec, body: &'a [u8], limits: Limits) -> (Self, Result<(), Error>) {
-        let mut fields = Fields { codec, values: [None; NAMES.len()] };
+        let mut fields = Fields { codec, values: [None; NAMES.len()], items: 0 };
         let result = match codec {
             Codec::Cbor => cbor::split(body, limits, &mut fields),
             Codec::Json => json::split(body, limits, &mut fields),
@@ -65,9 +67,10 @@ impl<'a> Fields<'a> {
     pub(super) fn envelope(&self, frame: &Bytes, raw: Option<Bytes>) -> Result<Envelope, Error> {
         let payload = match (raw, self.bytes("payload")) {
             (Some(_), Some(_)) => return Err(bad_frame("an envelope marked raw has a payload of its own")),
-            (Some(bytes), None) => Payload { codec: None, bytes },
+            (Some(bytes), None) => Payload { codec: None, bytes, items: 1 },
             (None, inline) => Payload {
                 codec: Some(self.codec),
+                items: self.items,
                 bytes: inline.map_or(Bytes::from_static(self.codec.null()), |bytes| frame.slice_ref(bytes)),
             },
         };

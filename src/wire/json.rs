@@ -12,7 +12,7 @@ use crate::Error;
 
 /// Checks that `body` is one well-formed object within `limits`, and notes where its fields are.
 pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>) -> Result<(), Error> {
-    let excess = first_excess(body, limits);
+    let excess = count_items(body, limits).map(|items| fields.items = items).err();
     // What comes before the excess may hold the id, which the error reply needs.
     let within_limits = &body[..excess.as_ref().map_or(body.len(), |(position, _)| *position)];
     let mut parser = serde_json::Deserializer::from_slice(within_limits);
@@ -23,7 +23,8 @@ pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>)
     }
 }
 
-fn first_excess(body: &[u8], limits: Limits) -> Option<(usize, Error)> {
+/// Fails with the position at which a limit is passed.
+fn count_items(body: &[u8], limits: Limits) -> Result<usize, (usize, Error)> {
     let (mut depth, mut items) = (0usize, 1);
     let mut bytes = body.iter().enumerate();
     while let Some((position, byte)) = bytes.next() {
@@ -40,11 +41,9 @@ fn first_excess(body: &[u8], limits: Limits) -> Option<(usize, Error)> {
             b',' | b':' => items += 1,
             _ => continue,
         }
-        if let Err(error) = limits.check_scan(depth, items) {
-            return Some((position, error));
-        }
+        limits.check_scan(depth, items).map_err(|error| (position, error))?;
     }
-    None
+    Ok(items)
 }
 
 struct Split<'f, 'a>(&'f mut Fields<'a>);

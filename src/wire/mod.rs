@@ -60,6 +60,9 @@ pub use self::registry::JobRegistry;
 pub use self::stream::{FrameCodec, StreamError};
 use crate::Error;
 
+/// Decoding a longer frame on the Scheduler's thread could make a deadline late by a millisecond.
+pub(crate) const LONGEST_DECODED_INLINE: usize = 64 * 1024;
+
 fn bad_frame(cause: impl AsRef<str>) -> Error {
     Error::BadFrame { cause: excerpt(cause.as_ref()) }
 }

@@ -115,7 +115,9 @@ impl Request {
         let peer = self.frame.peer.as_ref();
         let in_flight = peer.map(|peer| peer.claim(&envelope.id)).transpose()?;
         let mut submit = Submit::new(envelope.payload.decode::<J>()?);
-        submit.options.weight = submit.options.weight.max(self.frame.as_bytes().len());
+        // It waits decoded, and one byte on the wire can be a whole `String` or `Vec` by then.
+        let decoded = envelope.payload.items.saturating_mul(size_of::<String>());
+        submit.options.weight = submit.options.weight.max(self.frame.as_bytes().len()).max(decoded);
         submit.options.priority = envelope.priority;
         submit.options.timeout = envelope.timeout;
         if let Some(key) = &envelope.key {

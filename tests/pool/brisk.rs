@@ -21,7 +21,7 @@ fn tiny_jobs(pool: &Pool, count: usize) -> Vec<actix_workpool::Reply<()>> {
 fn long_jobs_among_tiny_ones_still_get_every_worker() {
     let pool = start(Pool::builder().workers(4));
     for _ in 0..20 {
-        let tiny = tiny_jobs(&pool, 2000);
+        let tiny = tiny_jobs(&pool, 4000);
         let gate = Gate::holding(&pool, 4);
         tiny.into_iter().for_each(|reply| reply.wait().unwrap());
         gate.open();

@@ -95,6 +95,10 @@ async fn raw_bytes_go_there_and_back_and_long_frames_keep_their_turn() {
     flush_mailbox(&pool);
     assert_eq!(stats(&pool).waiting, 2);
     assert!(stats(&pool).waiting_bytes > 1 << 20, "a frame weighs its length");
+    let before = stats(&pool).waiting_bytes;
+    address.do_send(Frame::encode(&SubmitEnvelope::new(2, "double", vec![0; 1000]).into(), Codec::Cbor).unwrap());
+    flush_mailbox(&pool);
+    assert!(stats(&pool).waiting_bytes - before > 1000 * size_of::<String>() as u64, "or what its values may take");
     gate.open();
     let expected = [json(r#"{"type":"result","id":1,"raw":true}"#), framed(2, &big.repeat(2))].concat();
     assert!(reply.await.unwrap().as_bytes() == expected);

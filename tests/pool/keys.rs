@@ -196,7 +196,8 @@ fn a_timeout_or_drop_releases_only_that_caller() {
     let held = Gate::holding(&pool, 1);
     let (first, patient) = (pool.send(keyed(account, 1, "k").timeout(PATIENCE)), pool.send(keyed(account, 1, "k")));
     drop(first);
-    assert_eq!(pool.send(keyed(account, 1, "k").timeout(SOON)).wait(), Err(Error::Timeout { started: false }));
+    let left_early = pool.send(keyed(account, 1, "k").timeout(SOON)).wait();
+    assert_eq!(left_early, Err(Error::Timeout { started: true }), "the job may yet run for another caller");
     held.open();
     account.gate().entered.wait_for(1);
 
@@ -289,6 +290,36 @@ fn an_output_that_cannot_be_stored_still_reaches_its_caller_and_spends_the_key()
     }
     let pool = start(one_worker());
     assert_eq!(code(pool.send(Submit::new(Echo::<_, 0>(Secret(false))).idempotency_key("k")).wait()), "bad_key");
+}
+
+#[test]
+fn an_expired_keyed_job_never_starts_though_the_timer_is_held_up() {
+    struct HoldsTheTimer(Gate);
+    impl Drop for HoldsTheTimer {
+        fn drop(&mut self) {
+            self.0.pass();
+        }
+    }
+    let (pool, account, timer) = (start(one_worker()), Account::open(), Gate::default());
+    let worker = Gate::holding(&pool, 1);
+    let holder = HoldsTheTimer(timer.clone());
+    let _first = pool.send(Submit::new(Echo::<_, 0>(holder)).timeout(SOON));
+    let second = pool.send(keyed(account, 1, "k").timeout(SOON));
+    let submitted = std::time::Instant::now();
+    timer.entered.wait_for(1);
+    until(|| submitted.elapsed() > 2 * SOON);
+    worker.open();
+    assert_eq!((second.wait(), account.runs()), (Err(Error::Timeout { started: false }), 0));
+    timer.open();
+}
+
+#[actix_web::test]
+async fn a_large_output_replays_through_the_address() {
+    let address = start(one_worker()).address();
+    for _ in 0..2 {
+        let reply = address.send(Submit::new(Echo::<_, 0>("x".repeat(1 << 20))).idempotency_key("k")).await;
+        assert_eq!(reply.unwrap().map(|text| text.len()), Ok(1 << 20));
+    }
 }
 
 #[test]

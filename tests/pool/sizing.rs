@@ -44,6 +44,22 @@ fn retiring_never_loses_a_job() {
 }
 
 #[test]
+fn a_job_does_not_wait_for_old_state_to_drop_while_a_seat_is_vacant() {
+    struct SlowToDrop(Gate);
+    impl Drop for SlowToDrop {
+        fn drop(&mut self) {
+            self.0.pass();
+        }
+    }
+    let dropping = Gate::default();
+    let gate = dropping.clone();
+    let builder = Pool::builder().max_workers(2).recycle_after(1);
+    let pool = builder.start_with(move || Ok::<_, Infallible>(SlowToDrop(gate.clone()))).wait().unwrap();
+    assert_eq!([1, 2].map(|number| pool.run(move || number).wait()), [Ok(1), Ok(2)]);
+    dropping.open();
+}
+
+#[test]
 fn recycling_gives_fresh_state_and_loses_nothing() {
     let pool = Pool::builder().workers(1).recycle_after(3).start_with(|| Ok::<_, Infallible>(0)).wait().unwrap();
     let count = |jobs: &mut u32, _: &_| {

@@ -107,6 +107,9 @@ fn payloads_may_be_written_as_other_encoders_write_them() {
 fn a_payload_must_fit_its_type_exactly() {
     assert_bad(payload::<Vec<(u8, u8)>>(b"\x82\x83\x01\x02\x82\x07\x08\x82\x03\x04"), "more elements than expected");
     assert_bad(payload::<Result<u8, u8>>(b"\xa2\x62Ok\x01\x63Err\x02"), "more entries than expected");
+    assert_bad(payload::<Vec<f64>>(b"\xd8\x56\x48\0\0\0\0\0\0\xf0\x3f"), "byte string");
+    assert_bad(payload::<Vec<u16>>(b"\x42hi"), "byte string");
+    assert_bad(payload::<Vec<serde_json::Value>>(b"\x42hi"), "byte string");
     assert_bad(payload::<u8>(b"\xf9\x3e\x00"), "1.5");
     assert_bad(payload::<u8>(b"\x19\x01\x00"), "256");
     assert_bad(payload::<u64>(b"\xfb\x43\xe0\x00\x00\x00\x00\x00\x00"), "floating point");
