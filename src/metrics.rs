@@ -70,7 +70,7 @@ impl Collector for PoolCollector {
 }
 
 fn families(engine: &Engine) -> Vec<Family> {
-    let (stats, tally) = Stats::read_with_tally(engine);
+    let (stats, tally, runs) = Stats::read_with_tally(engine);
     let (settings, ledger) = (&engine.settings, &stats.ledger);
     let seconds = |age: Option<Duration>| age.unwrap_or_default().as_secs_f64();
     let duplicates = [("in_flight", ledger.duplicates_in_flight), ("settled", ledger.duplicates_settled)];
@@ -87,8 +87,8 @@ fn families(engine: &Engine) -> Vec<Family> {
         gauge("queue_capacity_jobs", "Jobs that may wait.", settings.queue.jobs as f64),
         gauge("oldest_waiting_seconds", "Age of the oldest waiting job.", seconds(stats.oldest_waiting)),
         gauge("oldest_running_seconds", "Run time of the oldest running job.", seconds(stats.oldest_running)),
-        histogram("wait_seconds", "Time from submission to start.", &tally.wait_time),
-        histogram("run_seconds", "Time from start to return.", &tally.run_time),
+        histogram("wait_seconds", "Time from submission to start.", &runs.wait_time),
+        histogram("run_seconds", "Time from start to return.", &runs.run_time),
         gauge("workers", "Workers that are ready or running a job.", stats.workers as f64),
         counter("worker_restarts_total", "Worker panics, deaths and failed starts.", stats.worker_restarts),
         gauge("ledger_keys", "Idempotency keys held.", ledger.keys as f64),

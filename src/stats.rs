@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::clock;
 use crate::engine::Engine;
 use crate::error::Code;
-use crate::queue::{ByCode, Phase, Tally};
+use crate::queue::{ByCode, Phase, Runs, Tally};
 
 /// A pool's counts at one instant, from [`Pool::stats`](crate::Pool::stats).
 ///
@@ -93,13 +93,13 @@ impl Stats {
         Stats::read_with_tally(engine).0
     }
 
-    pub(crate) fn read_with_tally(engine: &Engine) -> (Stats, Tally) {
+    pub(crate) fn read_with_tally(engine: &Engine) -> (Stats, Tally, Runs) {
         let ledger = engine.keys.stats();
         let replayed = ledger.duplicates_in_flight + ledger.duplicates_settled;
         let now = clock::now();
         engine.inspect(|queue, submitted| {
             let oldest_waiting = queue.oldest_submission().map(|submitted| now.since(submitted));
-            let (crew, tally) = (queue.crew(), queue.tally());
+            let (crew, tally, runs) = (queue.crew(), queue.tally(), queue.crew().all_runs());
             let stats = Stats {
                 health: match (queue.phase(), queue.outage()) {
                     (Phase::Open, None) => Health::Ready,
@@ -112,8 +112,8 @@ impl Stats {
                 replayed,
                 waiting: queue.waiting() as u64,
                 running: crew.running() as u64,
-                finished: tally.succeeded + tally.failed.total(),
-                succeeded: tally.succeeded,
+                finished: runs.succeeded + tally.failed.total(),
+                succeeded: runs.succeeded,
                 failures: by_name(&tally.failed),
                 refusals: by_name(&tally.refused),
                 waiting_for_room: queue.waiting_for_room() as u64,
@@ -124,7 +124,7 @@ impl Stats {
                 worker_restarts: crew.seats().iter().map(|seat| seat.restarts).sum(),
                 ledger,
             };
-            (stats, tally.clone())
+            (stats, tally.clone(), runs)
         })
     }
 }

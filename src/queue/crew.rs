@@ -2,6 +2,7 @@
 
 use super::Interruption;
 use super::fifo::Ticket;
+use super::tally::Runs;
 use crate::clock::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,10 +37,12 @@ pub(crate) struct Run<T> {
     pub(super) interruption: Option<Interruption>,
 }
 
+#[repr(align(128))]
 pub(crate) struct Seat<T> {
     duty: Duty,
     run: Option<Run<T>>,
     parked_since: Time,
+    runs: Runs,
     pub(crate) restarts: u64,
     pub(crate) last_failure: Option<(Time, String)>,
 }
@@ -67,8 +70,14 @@ pub(crate) struct Crew<T> {
 
 impl<T> Crew<T> {
     pub(super) fn new(initial: usize, max: usize) -> Self {
-        let seat =
-            |_| Seat { duty: Duty::Vacant, run: None, parked_since: Time::NEVER, restarts: 0, last_failure: None };
+        let seat = |_| Seat {
+            duty: Duty::Vacant,
+            run: None,
+            parked_since: Time::NEVER,
+            runs: Runs::default(),
+            restarts: 0,
+            last_failure: None,
+        };
         let mut crew = Crew {
             seats: (0..max).map(seat).collect(),
             counts: [0; DUTIES],
@@ -163,6 +172,15 @@ impl<T> Crew<T> {
         let run = self.seats[seat].run.take()?;
         self.running -= 1;
         Some(run)
+    }
+
+    #[inline]
+    pub(super) fn counts_of(&mut self, seat: usize) -> &mut Runs {
+        &mut self.seats[seat].runs
+    }
+
+    pub(crate) fn all_runs(&self) -> Runs {
+        self.seats.iter().map(|seat| &seat.runs).fold(Runs::default(), Runs::plus)
     }
 
     pub(super) fn runs_mut(&mut self) -> impl Iterator<Item = &mut Run<T>> {

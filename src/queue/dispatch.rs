@@ -119,7 +119,7 @@ impl<T: Clone> Queue<T> {
     pub(super) fn start_next(&mut self, seat: usize, now: Time) -> Option<T> {
         let Entry { terms, task } = self.ready.pop()?;
         self.pace.job_started(seat, now);
-        self.tally.wait_time.record(now.nanos_since(terms.submitted));
+        self.crew.counts_of(seat).wait_time.record(now.nanos_since(terms.submitted));
         let run = Run {
             task: task.clone(),
             ticket: terms.ticket,
@@ -135,7 +135,7 @@ impl<T: Clone> Queue<T> {
     #[inline(always)]
     pub(super) fn finish(&mut self, seat: usize, ending: Ending<'_>, ran: Range<Time>) -> Option<Interruption> {
         let run_nanos = ran.end.nanos_since(ran.start);
-        self.tally.run_time.record(run_nanos);
+        self.crew.counts_of(seat).run_time.record(run_nanos);
         self.pace.job_ended(run_nanos);
         let failure = match ending {
             Ending::Succeeded => None,
@@ -153,7 +153,7 @@ impl<T: Clone> Queue<T> {
         let run = self.crew.end(seat)?;
         self.deadlines.remove(run.deadline, Place::Job(run.ticket));
         match run.interruption.map(|reason| reason.error::<()>(true).kind()).or(failure) {
-            None => self.tally.succeeded += 1,
+            None => self.crew.counts_of(seat).succeeded += 1,
             Some(code) => self.tally.failed.add(code),
         }
         Some(run)

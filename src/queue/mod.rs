@@ -27,7 +27,7 @@ pub(crate) use self::fifo::{Entry, Terms, Ticket};
 use self::levels::Levels;
 use self::pace::Pace;
 pub(crate) use self::shared::SharedQueue;
-pub(crate) use self::tally::{BUCKET_BOUNDS, ByCode, Histogram, Tally};
+pub(crate) use self::tally::{BUCKET_BOUNDS, ByCode, Histogram, Runs, Tally};
 use crate::Error;
 use crate::clock::Time;
 use crate::ledger::KeyedCaller;

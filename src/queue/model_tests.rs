@@ -242,7 +242,10 @@ impl Simulation {
             assert_eq!((queue.waiting(), queue.waiting_for_room()), (waiting().count(), model.waiters.len()));
             assert_eq!(queue.waiting_bytes(), weight(&model.ready) + weight(&model.waiters));
             let (tally, in_hand) = (queue.tally(), (queue.waiting() + queue.crew().running()) as u64);
-            assert_eq!(submitted, tally.refused.total() + in_hand + tally.succeeded + tally.failed.total());
+            assert_eq!(
+                submitted,
+                tally.refused.total() + in_hand + queue.crew().all_runs().succeeded + tally.failed.total()
+            );
         });
         self.apply(inspected);
     }

@@ -4,12 +4,26 @@ use crate::error::Code;
 
 #[derive(Clone, Default)]
 pub(crate) struct Tally {
-    pub(crate) succeeded: u64,
-    pub(crate) wait_time: Histogram,
-    pub(crate) run_time: Histogram,
     /// Accepted jobs that ended without their output.
     pub(crate) failed: ByCode,
     pub(crate) refused: ByCode,
+}
+
+/// The counts that every job adds to. Each seat has its own, so that workers share no cache line.
+#[derive(Clone, Default)]
+pub(crate) struct Runs {
+    pub(crate) succeeded: u64,
+    pub(crate) wait_time: Histogram,
+    pub(crate) run_time: Histogram,
+}
+
+impl Runs {
+    pub(super) fn plus(mut self, other: &Runs) -> Runs {
+        self.succeeded += other.succeeded;
+        self.wait_time.add(&other.wait_time);
+        self.run_time.add(&other.run_time);
+        self
+    }
 }
 
 #[derive(Clone, Default)]
@@ -48,6 +62,11 @@ pub(crate) struct Histogram {
 }
 
 impl Histogram {
+    fn add(&mut self, other: &Histogram) {
+        self.total_nanos += other.total_nanos;
+        self.counts.iter_mut().zip(other.counts).for_each(|(count, more)| *count += more);
+    }
+
     #[inline]
     pub(super) fn record(&mut self, nanos: u64) {
         // Linear, because only short jobs notice the cost and they stop first.
