@@ -4,27 +4,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::dev::{MessageResponse, OneshotSender};
-use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Supervised, WrapFuture};
-use futures_lite::FutureExt;
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, Supervised, WeakAddr, WrapFuture};
 use tokio::task::{spawn_blocking, yield_now};
 
+use super::Supervisor;
 use super::alarm::{Alarm, Alarmed, WithAlarm};
 use crate::clock::{self, Time};
 use crate::engine::{Engine, Unchanged};
 use crate::queue::Phase;
 use crate::wire::{Frame, JobRegistry, LONGEST_DECODED_INLINE};
-use crate::{DrainTimeout, Error, Job, Stats, Submit};
+use crate::{Error, Job, Submit};
 
 /// A flooded mailbox would otherwise starve the System's other timers.
 const TIME_BETWEEN_YIELDS: Duration = Duration::from_millis(1);
 const MESSAGES_BETWEEN_CLOCK_READINGS: u32 = 64;
 
-/// The actor behind [`Pool::address`](crate::Pool::address). It takes [`Submit`] and [`Frame`].
+/// The actor behind [`Pool::address`](crate::Pool::address). It takes [`Submit`], [`Frame`] and
+/// the [`messages`](crate::messages) that control the pool.
 ///
 /// It owns the queue and shares it, so that handles admit on their own threads and workers pull
 /// without a message. The queue and the address outlive a restart.
 pub struct Scheduler<S: 'static = ()> {
-    engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
+    pub(super) supervisor: WeakAddr<Supervisor>,
     jobs: Arc<JobRegistry<S>>,
     alarm: Alarm,
     messages: u32,
@@ -32,9 +34,9 @@ pub struct Scheduler<S: 'static = ()> {
 }
 
 impl<S> Scheduler<S> {
-    pub(super) fn new(engine: Arc<Engine>, jobs: JobRegistry<S>) -> Self {
+    pub(super) fn new(engine: Arc<Engine>, jobs: JobRegistry<S>, supervisor: WeakAddr<Supervisor>) -> Self {
         let alarm = Alarm::new(engine.scheduler_bell.clone());
-        Scheduler { engine, jobs: Arc::new(jobs), alarm, messages: 0, next_yield: Time::default() }
+        Scheduler { engine, supervisor, jobs: Arc::new(jobs), alarm, messages: 0, next_yield: Time::default() }
     }
 
     fn count_message(&mut self, ctx: &mut Context<Self>) {
@@ -62,6 +64,7 @@ impl<S> Alarmed for Scheduler<S> {
     }
 
     fn on_alarm(&mut self, now: Time, _: &mut Context<Self>) -> Time {
+        self.engine.act_on_tokens();
         self.engine.update(|queue| queue.on_timer(now))
     }
 }
@@ -110,39 +113,6 @@ impl<S> MessageResponse<Scheduler<S>, Frame> for Forward<(Frame, Arc<JobRegistry
             // The mailbox waits, which keeps messages in order.
             ctx.wait(WithAlarm(spawn_blocking(move || jobs.admit(engine, frame, reply))).map(|_, _, _| ()));
         }
-    }
-}
-
-/// A message, so that it also covers the jobs that were mailed before it.
-pub(crate) struct Drain {
-    pub(crate) deadline: Time,
-}
-
-impl Message for Drain {
-    type Result = Result<(), DrainTimeout>;
-}
-
-impl<S> Handler<Drain> for Scheduler<S> {
-    type Result = Forward<Drain>;
-
-    fn handle(&mut self, message: Drain, _: &mut Context<Self>) -> Self::Result {
-        Forward { engine: self.engine.clone(), message }
-    }
-}
-
-impl<S> MessageResponse<Scheduler<S>, Drain> for Forward<Drain> {
-    fn handle(self, _: &mut Context<Scheduler<S>>, reply: Option<OneshotSender<Result<(), DrainTimeout>>>) {
-        let (Forward { engine, message }, Some(mut reply)) = (self, reply) else { return };
-        actix_rt::spawn(async move {
-            let limit = message.deadline.since(clock::now());
-            let idle_or_abandoned = engine.idle().or(reply.closed());
-            let result = tokio::time::timeout(limit, idle_or_abandoned).await.or_else(|_| match Stats::read(&engine) {
-                // Only the workers' going to sleep was still awaited.
-                Stats { waiting: 0, running: 0, .. } => Ok(()),
-                Stats { waiting, running, .. } => Err(DrainTimeout { waiting, running }),
-            });
-            _ = reply.send(result);
-        });
     }
 }
 

@@ -1,21 +1,21 @@
 //! The Supervisor: makes the threads match what the queue wants, and sees a close through.
 
 use std::sync::Arc;
-use std::thread::{JoinHandle, ThreadId};
+use std::thread::ThreadId;
 use std::time::Duration;
 
-use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult, Supervised, System};
+use actix::{Actor, AsyncContext, Context, Handler, Message, MessageResult, Supervised, System};
 use tokio::sync::oneshot;
 
 use super::alarm::{Alarm, Alarmed};
 use super::host::Role;
-use super::worker::{Assignment, Retire, StateFactory, Worker};
-use crate::backoff::Backoff;
+use super::threads::Threads;
+use super::upkeep::Upkeep;
+use super::worker::StateFactory;
 use crate::clock::{self, Time};
-use crate::contain::contain;
-use crate::engine::Engine;
+use crate::engine::{Engine, SharedTask};
 use crate::queue::{Duty, Phase, Queue};
-use crate::{ActorNode, ActorState, CloseReport, LastFailure, Stats, Tree, WorkerNode};
+use crate::{ActorNode, ActorState, CloseReport, LastFailure, RunningJob, Stats, Tree, WorkerNode};
 
 /// How long a close waits for jobs that it has told to stop.
 const LINGER_FOR_JOBS: Duration = Duration::from_millis(100);
@@ -26,11 +26,9 @@ const LINGER_FOR_THREADS: Duration = Duration::from_secs(2);
 /// workers, restarts whatever dies, and answers [`GetTree`].
 pub struct Supervisor {
     engine: Arc<Engine>,
-    factory: StateFactory,
     alarm: Alarm,
-    /// By seat. A seat stays taken until its thread has been joined.
-    threads: Vec<Option<WorkerThread>>,
-    backoff: Backoff,
+    threads: Threads,
+    upkeep: Upkeep,
     /// By `Role`.
     restarts: [Restarts; 3],
     /// Held until the first workers are ready, or one has failed.
@@ -38,14 +36,6 @@ pub struct Supervisor {
     end_of_grace: Time,
     stopped_at: Option<Time>,
     report: Option<oneshot::Sender<CloseReport>>,
-}
-
-struct WorkerThread {
-    id: ThreadId,
-    address: Addr<Worker>,
-    /// `None` while it is being joined.
-    handle: Option<JoinHandle<()>>,
-    failed_to_start: bool,
 }
 
 #[derive(Default)]
@@ -63,10 +53,9 @@ impl Supervisor {
     ) -> Self {
         Supervisor {
             alarm: Alarm::new(engine.supervisor_bell.clone()),
-            threads: engine.worker_wakers.iter().map(|_| None).collect(),
+            threads: Threads::new(engine.clone(), factory),
+            upkeep: Upkeep::new(&engine.settings),
             engine,
-            factory,
-            backoff: Backoff::default(),
             restarts: Default::default(),
             started: Some(started),
             end_of_grace: Time::NEVER,
@@ -75,90 +64,20 @@ impl Supervisor {
         }
     }
 
-    /// Starts the workers that are wanted, as fast as the backoff lets it.
-    fn start_workers(&mut self, now: Time, ctx: &Context<Self>) -> Time {
-        let wanted: Vec<usize> = self.engine.update(|queue| {
-            queue.abandon_needless_starts(self.engine.settings.min_workers);
-            queue.crew().with_duty(Duty::Starting).chain(queue.crew().with_duty(Duty::BackingOff)).collect()
-        });
-        if wanted.is_empty() {
-            self.backoff.forget_failures();
+    /// Tells `start` how it went, once the first workers are ready or one has failed.
+    fn report_start(&mut self) {
+        let failure = self.threads.first_failure.take();
+        let is_known =
+            |_: &mut _| failure.is_some() || self.engine.update(|queue| queue.crew().count(Duty::Starting) == 0);
+        let Some(started) = self.started.take_if(is_known) else { return };
+        if failure.is_some() {
+            self.engine.update(|queue| queue.close(Phase::Stopped));
         }
-        let mut next_attempt = Time::NEVER;
-        for seat in wanted {
-            if self.threads[seat].is_some() {
-                continue;
-            }
-            if self.backoff.next_attempt() <= now {
-                self.start_worker(seat, ctx);
-            } else {
-                self.engine.update(|queue| queue.worker_backing_off(seat));
-                next_attempt = self.backoff.next_attempt();
-            }
-        }
-        next_attempt
-    }
-
-    fn start_worker(&mut self, seat: usize, ctx: &Context<Self>) {
-        self.backoff.began();
-        self.engine.update(|queue| queue.worker_starting(seat));
-        let supervisor = ctx.address().downgrade();
-        match (Assignment { engine: self.engine.clone(), seat, factory: self.factory.clone(), supervisor }).spawn() {
-            Ok((address, handle)) => {
-                self.threads[seat] = Some(WorkerThread {
-                    id: handle.thread().id(),
-                    address,
-                    handle: Some(handle),
-                    failed_to_start: false,
-                });
-            }
-            Err(error) => self.start_failed(seat, format!("cannot spawn a thread: {error}")),
-        }
-    }
-
-    fn start_failed(&mut self, seat: usize, cause: String) {
-        tracing::warn!(pool = self.engine.settings.name, worker = seat, cause, "a worker failed to start");
-        let now = clock::now();
-        self.backoff.failed(now, fastrand::f64());
-        self.engine.update(|queue| {
-            queue.worker_failed_to_start(seat, &cause, now);
-            if self.started.is_some() {
-                queue.close(Phase::Stopped);
-            } else if self.backoff.is_outage() {
-                queue.starts_keep_failing(&cause);
-            }
-        });
-        if let Some(started) = self.started.take() {
-            _ = started.send(Err(cause));
-        }
-        self.engine.supervisor_bell.ring();
-    }
-
-    fn retire_idle_workers(&mut self, now: Time) -> Time {
-        let settings = &self.engine.settings;
-        let (seats, next_look) =
-            self.engine.update(|queue| queue.retire_idle(settings.min_workers, settings.idle_timeout, now));
-        seats.iter().flat_map(|&seat| &self.threads[seat]).for_each(|thread| thread.address.do_send(Retire));
-        next_look
-    }
-
-    /// Joins on another thread, because thread-local destructors are user code and may be slow.
-    fn join(&mut self, seat: usize, ctx: &Context<Self>) {
-        let Some(handle) = self.threads[seat].as_mut().and_then(|thread| thread.handle.take()) else { return };
-        let (supervisor, ended) = (ctx.address().downgrade(), WorkerReport::Ended(seat, handle.thread().id()));
-        let report = ended.clone();
-        let join = move || {
-            _ = handle.join();
-            supervisor.upgrade().inspect(|supervisor| supervisor.do_send(report));
-        };
-        // tokio panics if it can get no thread. The seat must not stay taken for that.
-        if contain(|| tokio::task::spawn_blocking(join)).is_err() {
-            ctx.address().do_send(ended);
-        }
+        _ = started.send(failure.map_or(Ok(()), Err));
     }
 
     /// Stops a closing queue once it is idle or out of grace. Says whether it has stopped.
-    fn stop_when_drained<T: Clone>(queue: &mut Queue<T>, out_of_grace: bool) -> bool {
+    fn stop_when_drained(queue: &mut Queue<SharedTask>, out_of_grace: bool) -> bool {
         let phase = queue.phase();
         if phase != Phase::Stopped && (out_of_grace || phase == Phase::Draining && queue.watch_idle()) {
             queue.close(Phase::Stopped);
@@ -169,12 +88,16 @@ impl Supervisor {
     /// Ends every worker, reports, and stops the System after the last thread.
     fn wind_down(&mut self, now: Time) -> Time {
         let stopped_at = *self.stopped_at.get_or_insert_with(|| {
-            self.threads.iter().flatten().for_each(|thread| thread.address.do_send(Retire));
+            self.threads.stop_all();
             now
         });
-        let workers_left = self.threads.iter().flatten().count();
-        let still_running: Vec<_> = self.workers(now).into_iter().filter_map(|worker| worker.job).collect();
-        let linger = if workers_left > still_running.len() { LINGER_FOR_THREADS } else { LINGER_FOR_JOBS };
+        let workers_left = self.threads.count();
+        let by_worker: Vec<Vec<_>> = self.engine.update(|queue| {
+            let seats = queue.crew().seats().iter().enumerate().filter(|(_, seat)| !seat.runs().is_empty());
+            seats.map(|(id, seat)| RunningJob::all_in(id, seat, now).collect()).collect()
+        });
+        let linger = if workers_left > by_worker.len() { LINGER_FOR_THREADS } else { LINGER_FOR_JOBS };
+        let still_running = by_worker.concat();
         if workers_left > 0 && now < stopped_at.after(linger) {
             return stopped_at.after(linger);
         }
@@ -194,10 +117,6 @@ impl Supervisor {
         }
         Time::NEVER
     }
-
-    fn workers(&self, now: Time) -> Vec<WorkerNode> {
-        self.engine.update(|queue| WorkerNode::all(queue.crew(), now))
-    }
 }
 
 impl Actor for Supervisor {
@@ -216,22 +135,24 @@ impl Alarmed for Supervisor {
     }
 
     fn on_alarm(&mut self, now: Time, ctx: &mut Context<Self>) -> Time {
+        self.report_start();
         if self.engine.update(|queue| Self::stop_when_drained(queue, self.end_of_grace <= now)) {
             return self.wind_down(now);
         }
-        self.start_workers(now, ctx).min(self.retire_idle_workers(now)).min(self.end_of_grace)
+        let next_start = self.threads.start_wanted(now, &ctx.address().downgrade());
+        self.engine.update(|queue| self.upkeep.look(queue, now)).min(next_start).min(self.end_of_grace)
     }
 }
 
-/// News of the worker in a seat.
-#[derive(Clone)]
-pub(super) enum WorkerReport {
+pub(super) struct WorkerReport(pub(super) ThreadId, pub(super) News);
+
+pub(super) enum News {
     Ready,
-    FailedToStart(usize, String),
-    /// Its thread is about to end.
-    Ending(usize),
-    /// Its thread has been joined.
-    Ended(usize, ThreadId),
+    FailedToStart(String),
+    /// The thread is about to end.
+    Ending,
+    /// The thread has been joined.
+    Ended,
 }
 
 impl Message for WorkerReport {
@@ -242,25 +163,7 @@ impl Handler<WorkerReport> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, report: WorkerReport, ctx: &mut Context<Self>) {
-        match report {
-            WorkerReport::Ready => {
-                self.backoff.succeeded();
-                let all_ready = |_: &mut _| self.engine.update(|queue| queue.crew().count(Duty::Starting) == 0);
-                if let Some(started) = self.started.take_if(all_ready) {
-                    _ = started.send(Ok(()));
-                }
-            }
-            WorkerReport::FailedToStart(seat, cause) => {
-                self.threads[seat].iter_mut().for_each(|thread| thread.failed_to_start = true);
-                self.start_failed(seat, cause);
-            }
-            WorkerReport::Ending(seat) => self.join(seat, ctx),
-            WorkerReport::Ended(seat, id) => {
-                if self.threads[seat].take_if(|thread| thread.id == id).is_some_and(|thread| !thread.failed_to_start) {
-                    self.engine.update(|queue| queue.worker_exited(seat));
-                }
-            }
-        }
+        self.threads.hear(report, ctx.address().downgrade());
         self.engine.supervisor_bell.ring();
     }
 }
@@ -322,6 +225,12 @@ impl Handler<GetTree> for Supervisor {
             last_failure: restarts.last_failure.as_ref().map(|failure| LastFailure::new(failure, now)),
         });
         let pool = self.engine.settings.name.clone();
-        MessageResult(Tree { pool, supervisor, scheduler, ledger, workers: self.workers(now) })
+        MessageResult(Tree {
+            pool,
+            supervisor,
+            scheduler,
+            ledger,
+            workers: self.engine.update(|queue| WorkerNode::all(queue, now)),
+        })
     }
 }

@@ -51,6 +51,7 @@ impl<S> PoolSystem<S> {
         let (started_tx, started) = oneshot::channel();
         let (publish, report) = watch::channel(None);
         let (weak_scheduler, weak_supervisor) = (scheduler.downgrade(), supervisor.downgrade());
+        let closing = engine.clone();
         let name = format!("{}-system", engine.settings.name);
         let (runtime_failed, runtime_error) = oneshot::channel();
 
@@ -71,8 +72,11 @@ impl<S> PoolSystem<S> {
                     close_when_abandoned(engine.clone(), weak_scheduler, weak_supervisor.clone(), any_is_held);
                 let supervisor = Supervisor::new(engine.clone(), factory, started_tx, report_tx);
                 let supervisor = Context::with_receiver(supervisor_mailbox).into_future(supervisor);
-                let scheduler =
-                    Context::with_receiver(scheduler_mailbox).into_future(Scheduler::new(engine.clone(), jobs));
+                let scheduler = Context::with_receiver(scheduler_mailbox).into_future(Scheduler::new(
+                    engine.clone(),
+                    jobs,
+                    weak_supervisor.clone(),
+                ));
                 let ledger = Context::with_receiver(ledger_mailbox).into_future(Ledger::new(engine));
                 actix_rt::spawn(host(supervisor, Role::Supervisor, weak_supervisor.clone(), on_poll.clone()));
                 actix_rt::spawn(host(scheduler, Role::Scheduler, weak_supervisor.clone(), on_poll.clone()));
@@ -80,6 +84,7 @@ impl<S> PoolSystem<S> {
             };
             run(runtime, start_actors, |report| {
                 drop(while_open);
+                closing.announcer.close();
                 publish.send_replace(Some(report));
             });
         })?;

@@ -1,22 +1,27 @@
 //! A Worker's whole life: build the state, pull jobs until told to stop, report the end.
 
 use std::any::Any;
-use std::pin::Pin;
+use std::cell::OnceCell;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{self, Poll};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{self, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{hint, io, thread};
 
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler, Message, WeakAddr};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::runtime::Handle;
 
 use super::Supervisor;
-use super::supervisor::WorkerReport;
+use super::supervisor::{News, WorkerReport};
 use crate::clock;
 use crate::contain::{contain, discard};
-use crate::engine::{Engine, SharedTask, Turn};
-use crate::queue::{Look, Next};
+use crate::engine::{Bell, Engine, SharedTask, Turn};
+use crate::queue::{Look, Next, Numbered};
 
 /// About what it costs to put a thread to sleep and wake it again. The spinner gives its core to
 /// any thread that wants it.
@@ -28,14 +33,37 @@ const GATHER: Duration = Duration::from_nanos(1500);
 /// How long a job can wait for a standby, before the operating system's timer slack.
 const NAP: Duration = Duration::from_micros(150);
 
-pub(crate) type StateFactory = Arc<dyn Fn() -> Result<Box<dyn Any>, String> + Send + Sync>;
+pub(crate) type StateFactory = Arc<dyn Fn(&LocalRuntime) -> Result<Box<dyn Any>, String> + Send + Sync>;
+
+/// A worker's own runtime, which is not made until an async job or factory needs it.
+#[derive(Default)]
+pub(crate) struct LocalRuntime(OnceCell<actix_rt::Runtime>);
+
+impl LocalRuntime {
+    pub(crate) fn get(&self) -> Result<&actix_rt::Runtime, String> {
+        if let Some(runtime) = self.0.get() {
+            return Ok(runtime);
+        }
+        let runtime = actix_rt::Runtime::new().map_err(|error| format!("cannot make a runtime: {error}"))?;
+        Ok(self.0.get_or_init(|| runtime))
+    }
+
+    /// Sleeps inside the runtime if there is one, so that the tasks spawned there go on.
+    fn sleep_until(&self, woken: impl Future<Output = ()>) {
+        match self.0.get() {
+            Some(runtime) => runtime.block_on(woken),
+            None => futures_lite::future::block_on(woken),
+        }
+    }
+}
 
 pub(super) struct Worker {
     engine: Arc<Engine>,
     seat: usize,
+    bell: Arc<Bell>,
     /// `None` only while it is dropped.
     state: Option<Box<dyn Any>>,
-    jobs_before_recycling: u64,
+    runtime: Rc<LocalRuntime>,
 }
 
 /// What a Worker's thread is given.
@@ -44,44 +72,60 @@ pub(super) struct Assignment {
     pub(super) seat: usize,
     pub(super) factory: StateFactory,
     pub(super) supervisor: WeakAddr<Supervisor>,
+    /// Set by whichever comes first: the factory's return, or the Supervisor giving up on it.
+    pub(super) start_is_decided: Arc<AtomicBool>,
 }
 
 impl Assignment {
     pub(super) fn spawn(self) -> io::Result<(Addr<Worker>, thread::JoinHandle<()>)> {
         let (sender, mailbox) = channel(0);
-        let runtime = Handle::current();
-        let name = format!("{}-{}", self.engine.settings.name, self.seat);
-        let thread = thread::Builder::new().name(name).spawn(move || {
+        let (settings, runtime) = (&self.engine.settings, Handle::current());
+        let mut builder = thread::Builder::new().name(format!(
+            "{}-{}",
+            settings.thread_name.as_ref().unwrap_or(&settings.name),
+            self.seat
+        ));
+        if let Some(bytes) = settings.stack_size {
+            builder = builder.stack_size(bytes);
+        }
+        let thread = builder.spawn(move || {
             // As in `web::block`: a running runtime is at hand, but this thread is not inside it.
             let _runtime = runtime.enter();
             let _last_words = LastWords(&self);
-            if let Err(cause) = contain(|| self.live(mailbox)) {
+            let runtime = Rc::default();
+            if let Err(cause) = contain(|| self.live(mailbox, &runtime)) {
                 self.engine.update(|queue| queue.worker_lost(self.seat, &cause, clock::now()));
             }
+            discard(runtime);
         })?;
         Ok((Addr::new(sender), thread))
     }
 
-    fn live(&self, mailbox: AddressReceiver<Worker>) {
-        let state = match contain(&*self.factory) {
-            Ok(Ok(state)) => state,
-            Ok(Err(cause)) => return self.report(WorkerReport::FailedToStart(self.seat, cause)),
-            Err(panic) => return self.report(WorkerReport::FailedToStart(self.seat, format!("panicked: {panic}"))),
+    fn live(&self, mailbox: AddressReceiver<Worker>, runtime: &Rc<LocalRuntime>) {
+        let built = contain(|| (self.factory)(runtime)).unwrap_or_else(|panic| Err(format!("panicked: {panic}")));
+        if self.start_is_decided.swap(true, Ordering::AcqRel) {
+            return discard(built);
+        }
+        let state = match built {
+            Ok(state) => Some(state),
+            Err(cause) => return self.report(News::FailedToStart(cause)),
         };
-        self.engine.update(|queue| queue.worker_ready(self.seat));
-        self.report(WorkerReport::Ready);
-        let worker = Worker {
-            engine: self.engine.clone(),
-            seat: self.seat,
-            state: Some(state),
-            jobs_before_recycling: self.engine.settings.recycle_after.unwrap_or(u64::MAX),
-        };
-        futures_lite::future::block_on(Context::with_receiver(mailbox).into_future(worker));
+        let (engine, seat, bell) = (self.engine.clone(), self.seat, self.engine.worker_bell(self.seat));
+        engine.update(|queue| queue.worker_ready(seat, clock::now()));
+        self.report(News::Ready);
+
+        // The actor is polled outside any `block_on`, so that its jobs may call one.
+        let waker = Waker::from(bell.clone());
+        let worker = Worker { engine, seat, bell: bell.clone(), state, runtime: runtime.clone() };
+        let mut actor = pin!(Context::with_receiver(mailbox).into_future(worker));
+        while actor.as_mut().poll(&mut task::Context::from_waker(&waker)).is_pending() {
+            runtime.sleep_until(bell.rung());
+        }
     }
 
-    fn report(&self, report: WorkerReport) {
+    fn report(&self, news: News) {
         if let Some(supervisor) = self.supervisor.upgrade() {
-            supervisor.do_send(report);
+            supervisor.do_send(WorkerReport(thread::current().id(), news));
         }
     }
 }
@@ -91,7 +135,7 @@ struct LastWords<'a>(&'a Assignment);
 
 impl Drop for LastWords<'_> {
     fn drop(&mut self) {
-        self.0.report(WorkerReport::Ending(self.0.seat));
+        self.0.report(News::Ending);
     }
 }
 
@@ -104,8 +148,8 @@ impl Actor for Worker {
 }
 
 impl Worker {
-    /// Runs jobs until there are none (pending), or the worker is spent (ready).
-    fn pull(&mut self, cx: &task::Context<'_>) -> Poll<()> {
+    /// Runs jobs until there are none (pending), or the worker is to leave (ready).
+    fn pull(&mut self) -> Poll<()> {
         let (engine, seat) = (&*self.engine, self.seat);
         let state = self.state.as_deref_mut().expect("a live worker has its state");
         let mut next: Next<SharedTask> = Next::Retry;
@@ -115,16 +159,18 @@ impl Worker {
                 engine.courier.send_batch();
             }
             next = match next {
-                Next::Run(task) => {
-                    self.jobs_before_recycling -= 1;
-                    let mut turn = Turn::new(engine, seat, self.jobs_before_recycling > 0, now);
-                    task.run(state, &mut turn);
-                    if !turn.goes_on {
-                        engine.update(|queue| queue.worker_spent(seat));
-                        return Poll::Ready(());
-                    }
+                Next::Run(job) => {
+                    let mut turn = Turn::new(engine, seat, job.number, now);
+                    job.task.run(state, &mut turn);
                     now = turn.now();
                     turn.next
+                }
+                Next::Host(job) => {
+                    let runtime = self.runtime.get().unwrap_or_else(|cause| panic!("{cause}"));
+                    runtime.block_on(host(engine, seat, &self.bell, state, job));
+                    // Hosting has heard the bell, which may have rung for the mailbox too.
+                    self.bell.ring();
+                    Next::Retry
                 }
                 Next::Retry => engine.take(seat, Look::First),
                 Next::Gather => {
@@ -134,15 +180,44 @@ impl Worker {
                 Next::Spin if spin(SPIN, thread::yield_now, || engine.seems_to_have_jobs()) => {
                     engine.take(seat, Look::Again)
                 }
-                Next::Spin | Next::LastLook => {
-                    engine.worker_wakers[seat].register(cx.waker());
-                    engine.take(seat, Look::Last)
-                }
+                Next::Spin | Next::LastLook => engine.take(seat, Look::Last),
                 Next::Nap => stand_by(engine, seat),
                 Next::Park => return Poll::Pending,
+                Next::Leave => return Poll::Ready(()),
             };
         }
     }
+}
+
+/// Runs async jobs, from `first` on, until none is in flight.
+async fn host(engine: &Engine, seat: usize, bell: &Bell, state: &dyn Any, first: Numbered<SharedTask>) {
+    let start = |job: Numbered<SharedTask>| job.task.host(state, Turn::new(engine, seat, job.number, None));
+    let mut in_flight = FuturesUnordered::from_iter([start(first)]);
+    let mut has_room = true;
+    poll_fn(|cx| {
+        if std::mem::take(&mut has_room) | bell.has_rung(cx) {
+            loop {
+                match engine.take(seat, Look::Last) {
+                    Next::Host(job) => in_flight.push(start(job)),
+                    Next::Retry => {}
+                    _ => break,
+                }
+            }
+        }
+        while let Poll::Ready(ended) = in_flight.poll_next_unpin(cx) {
+            if ended.is_none() {
+                return Poll::Ready(());
+            }
+            has_room = true;
+        }
+        if has_room {
+            engine.courier.send_batch();
+            // By way of the runtime, so that a stream of jobs does not starve its timers.
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    })
+    .await;
 }
 
 /// Says whether `is_over` came true within `limit`.
@@ -170,6 +245,7 @@ fn stand_by(engine: &Engine, seat: usize) -> Next<SharedTask> {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        let _own_runtime = self.runtime.0.get().map(|runtime| runtime.tokio_runtime().enter());
         discard(self.state.take());
     }
 }
@@ -179,27 +255,28 @@ struct Pull;
 impl ActorFuture<Worker> for Pull {
     type Output = ();
 
+    /// The queue wakes a worker by its bell, which is also the waker that it is polled with.
     fn poll(
         self: Pin<&mut Self>,
         worker: &mut Worker,
         ctx: &mut Context<Worker>,
-        cx: &mut task::Context<'_>,
+        _: &mut task::Context<'_>,
     ) -> Poll<()> {
-        worker.pull(cx).map(|()| ctx.stop())
+        worker.pull().map(|()| ctx.stop())
     }
 }
 
-/// Ends a worker that the queue no longer gives jobs to.
-pub(super) struct Retire;
+/// Ends a worker whose pool has stopped.
+pub(super) struct Stop;
 
-impl Message for Retire {
+impl Message for Stop {
     type Result = ();
 }
 
-impl Handler<Retire> for Worker {
+impl Handler<Stop> for Worker {
     type Result = ();
 
-    fn handle(&mut self, _: Retire, ctx: &mut Context<Self>) {
+    fn handle(&mut self, _: Stop, ctx: &mut Context<Self>) {
         ctx.stop();
     }
 }

@@ -7,13 +7,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::actors::{PoolSystem, StateFactory};
+use crate::actors::{LocalRuntime, PoolSystem, StateFactory};
+use crate::clock::nanos;
 use crate::engine::Engine;
 use crate::metrics::Registration;
 use crate::names::NameInUse;
-use crate::settings::Settings;
+use crate::settings::{Balancer, Settings};
 use crate::wire::JobRegistry;
-use crate::{Overflow, Pending, Pool};
+use crate::{AdaptiveLimit, Autoscale, Overflow, Pending, Pool, RateLimit, WorkerNode};
 
 /// A pool's settings, from [`Pool::builder`]. They are checked when the pool starts.
 #[must_use = "a builder does nothing until it is started"]
@@ -60,6 +61,19 @@ impl<S> Builder<S> {
         self
     }
 
+    /// Starts with this many workers. Default: the minimum, or one.
+    pub fn initial_workers(mut self, workers: usize) -> Self {
+        self.settings.initial_workers = Some(workers);
+        self
+    }
+
+    /// Sizes the pool, between its minimum and maximum, by latency and pressure. Workers are then
+    /// neither added on demand nor retired when idle. Default: off.
+    pub fn autoscale(mut self, autoscale: Autoscale) -> Self {
+        self.settings.autoscale = Some(autoscale);
+        self
+    }
+
     /// Retires workers above the minimum once they have been idle this long. Default: 60 s.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
         self.settings.idle_timeout = timeout;
@@ -72,6 +86,67 @@ impl<S> Builder<S> {
         self
     }
 
+    /// Counts a worker as failed if its state is not built in this time. Its thread is left to
+    /// finish, and never gets a job. Default: no limit.
+    pub fn start_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.start_timeout = timeout;
+        self
+    }
+
+    /// Names each worker's thread with this and its id. Default: the pool's name.
+    pub fn thread_name(mut self, prefix: impl Into<String>) -> Self {
+        self.settings.thread_name = Some(prefix.into());
+        self
+    }
+
+    /// The size of each worker's stack. Default: that of `std::thread`, usually 2 MiB.
+    pub fn stack_size(mut self, bytes: usize) -> Self {
+        self.settings.stack_size = Some(bytes);
+        self
+    }
+
+    /// How many [`AsyncJob`](crate::AsyncJob)s a worker has in flight at most. Default: 256.
+    pub fn async_jobs_per_worker(mut self, jobs: usize) -> Self {
+        self.settings.queue.async_jobs_per_worker = jobs;
+        self
+    }
+
+    /// How many jobs may wait for one particular worker, by [`Submit::worker`](crate::Submit::worker),
+    /// a broadcast or a balancer. Default: 64.
+    pub fn worker_capacity(mut self, jobs: usize) -> Self {
+        self.settings.queue.jobs_per_worker = jobs;
+        self
+    }
+
+    /// Chooses the worker for each job that has no worker or tenant of its own, and returns its id.
+    /// The job then waits for that worker, even while others are idle.
+    ///
+    /// It runs on the submitter's thread. If it returns `None`, names a worker that is missing or
+    /// full, or panics, the first free worker takes the job.
+    pub fn balancer(mut self, choose: impl Fn(&[WorkerNode]) -> Option<usize> + Send + Sync + 'static) -> Self {
+        self.settings.balancer = Some(Balancer(Arc::new(choose)));
+        self
+    }
+
+    /// Limits how often jobs start. Default: off.
+    pub fn rate_limit(mut self, limit: RateLimit) -> Self {
+        self.settings.rate_limit = Some(limit);
+        self
+    }
+
+    /// Limits how many jobs run at once to what their downstream service can take. Default: off.
+    pub fn adaptive_limit(mut self, limit: AdaptiveLimit) -> Self {
+        self.settings.adaptive_limit = Some(limit);
+        self
+    }
+
+    /// Raises a waiting job's priority by one for each `step` that it has waited, so that none
+    /// starves. Default: off.
+    pub fn priority_aging(mut self, step: Duration) -> Self {
+        self.settings.aging = Some(step);
+        self
+    }
+
     /// The priority of jobs that set none. Default: 0.
     pub fn default_priority(mut self, priority: i32) -> Self {
         self.settings.default_priority = priority;
@@ -81,7 +156,14 @@ impl<S> Builder<S> {
     /// How many jobs may wait once every worker is taken. 0 means run now or overflow, and
     /// `usize::MAX` is unbounded. Default: 10,000.
     pub fn queue_capacity(mut self, jobs: usize) -> Self {
-        self.settings.queue.jobs = jobs;
+        (self.settings.queue.jobs, self.settings.queue_capacity_is_auto) = (jobs, false);
+        self
+    }
+
+    /// Sets the queue's capacity to the maximum number of workers, squared. A resize does not
+    /// change it.
+    pub fn queue_capacity_auto(mut self) -> Self {
+        self.settings.queue_capacity_is_auto = true;
         self
     }
 
@@ -152,6 +234,27 @@ impl<S> Builder<S> {
         self
     }
 
+    /// Sends [`Event::QueueHigh`](crate::Event::QueueHigh) when this many jobs wait. It refuses
+    /// nothing. Default: never.
+    pub fn queue_high(mut self, jobs: usize) -> Self {
+        self.settings.queue.high_threshold = jobs;
+        self
+    }
+
+    /// Counts runs of this length or more in [`Stats::slow_share`](crate::Stats::slow_share).
+    /// Default: 1 s.
+    pub fn slow_after(mut self, duration: Duration) -> Self {
+        self.settings.queue.slow_nanos = nanos(duration);
+        self
+    }
+
+    /// Reports a job as stuck, in the log, the stats and an event, once it has run this long.
+    /// Default: 60 s.
+    pub fn stuck_after(mut self, duration: Duration) -> Self {
+        self.settings.stuck_after = duration;
+        self
+    }
+
     /// Publishes the pool's metrics in `registry`, labelled with its name, until it has closed.
     pub fn metrics(mut self, registry: &prometheus::Registry) -> Self {
         self.metrics = Some(registry.clone());
@@ -164,18 +267,35 @@ impl<S> Builder<S> {
         self,
         factory: impl Fn() -> Result<S, E> + Send + Sync + 'static,
     ) -> Pending<Result<Pool<S>, StartError>> {
-        let factory: StateFactory = Arc::new(move || match factory() {
-            Ok(state) => Ok(Box::new(state) as Box<dyn Any>),
-            Err(error) => Err(error.to_string()),
-        });
+        self.start_workers(move |_| factory().map_err(|error| error.to_string()))
+    }
+
+    /// As [`start_with`](Self::start_with), with a factory that runs on the worker's own runtime.
+    /// Tasks that it spawns run whenever that worker is not in a blocking job.
+    pub fn start_with_async<E: Display>(
+        self,
+        factory: impl AsyncFn() -> Result<S, E> + Send + Sync + 'static,
+    ) -> Pending<Result<Pool<S>, StartError>> {
+        self.start_workers(move |runtime| runtime.get()?.block_on(factory()).map_err(|error| error.to_string()))
+    }
+
+    fn start_workers(
+        self,
+        factory: impl Fn(&LocalRuntime) -> Result<S, String> + Send + Sync + 'static,
+    ) -> Pending<Result<Pool<S>, StartError>> {
+        let factory: StateFactory =
+            Arc::new(move |runtime| factory(runtime).map(|state| Box::new(state) as Box<dyn Any>));
         let launched = self.launch(factory);
         Pending::new(async { launched?.await })
     }
 
-    fn launch(self, factory: StateFactory) -> Result<Pending<Result<Pool<S>, StartError>>, StartError> {
+    fn launch(mut self, factory: StateFactory) -> Result<Pending<Result<Pool<S>, StartError>>, StartError> {
         self.settings.check()?;
         self.jobs.check()?;
-        let engine = Arc::new(Engine::new(self.settings));
+        if self.settings.queue_capacity_is_auto {
+            self.settings.queue.jobs = self.settings.max_workers().pow(2);
+        }
+        let engine = Engine::new(self.settings);
         let metrics = self.metrics.map(|registry| Registration::new(registry, &engine)).transpose()?;
         let while_open = (metrics, NameInUse::new(&engine.settings.name));
         let starting = PoolSystem::start(engine.clone(), factory, self.jobs, while_open)?;

@@ -58,6 +58,12 @@ pub enum Error<E = Infallible> {
         /// Why the last start failed.
         cause: String,
     },
+    /// `no_such_worker`: the worker that the job was aimed at does not exist, or is leaving.
+    #[error("there is no worker {worker}")]
+    NoSuchWorker {
+        /// The worker's id.
+        worker: usize,
+    },
     /// `key_reused`: the key belongs to another job type or payload.
     #[error("the idempotency key belongs to a different job")]
     KeyReused,
@@ -86,8 +92,9 @@ pub enum Error<E = Infallible> {
         /// What is wrong.
         cause: String,
     },
-    /// `duplicate_id`: a frame's id is already in flight from the same [`Peer`](crate::wire::Peer).
-    #[error("a job with this id is already in flight from this peer")]
+    /// `duplicate_id`: the [supplied id](crate::Submit::id) is already in flight in this pool, or a
+    /// frame's from the same [`Peer`](crate::wire::Peer).
+    #[error("a job with this id is already in flight")]
     DuplicateId,
     /// `too_large`: a job or frame is past a limit, so sending it again cannot help.
     #[error("too large: {cause}")]
@@ -130,6 +137,7 @@ impl<E> Error<E> {
             Error::QueueFull
             | Error::Evicted
             | Error::Unavailable { .. }
+            | Error::NoSuchWorker { .. }
             | Error::KeyReused
             | Error::LedgerFull
             | Error::BadKey { .. }
@@ -153,6 +161,7 @@ impl<E> Error<E> {
             Error::Cancelled { started } => Error::Cancelled { started },
             Error::Closed { started } => Error::Closed { started },
             Error::Unavailable { cause } => Error::Unavailable { cause },
+            Error::NoSuchWorker { worker } => Error::NoSuchWorker { worker },
             Error::KeyReused => Error::KeyReused,
             Error::KeySpent(failure) => Error::KeySpent(failure),
             Error::LedgerFull => Error::LedgerFull,
@@ -163,6 +172,23 @@ impl<E> Error<E> {
             Error::TooLarge { cause } => Error::TooLarge { cause },
             Error::BadOutput { cause } => Error::BadOutput { cause },
         }
+    }
+
+    /// The same error without the job's type, if it is one that ends a job before it starts.
+    pub(crate) fn unless_started(&self) -> Option<Error> {
+        match self {
+            Error::Timeout { started: false } => Some(Error::Timeout { started: false }),
+            Error::Cancelled { started: false } => Some(Error::Cancelled { started: false }),
+            Error::Closed { started: false } => Some(Error::Closed { started: false }),
+            Error::Evicted => Some(Error::Evicted),
+            Error::Unavailable { cause } => Some(Error::Unavailable { cause: cause.clone() }),
+            &Error::NoSuchWorker { worker } => Some(Error::NoSuchWorker { worker }),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn panic_message(&self) -> Option<&str> {
+        if let Error::Panicked { message } = self { Some(message) } else { None }
     }
 
     pub(crate) fn kind(&self) -> Code {
@@ -176,6 +202,7 @@ impl<E> Error<E> {
             Error::Cancelled { .. } => Code::Cancelled,
             Error::Closed { .. } => Code::Closed,
             Error::Unavailable { .. } => Code::Unavailable,
+            Error::NoSuchWorker { .. } => Code::NoSuchWorker,
             Error::KeyReused => Code::KeyReused,
             Error::KeySpent(_) => Code::KeySpent,
             Error::LedgerFull => Code::LedgerFull,
@@ -222,6 +249,7 @@ codes! {
     Cancelled => "cancelled",
     Closed => "closed",
     Unavailable => "unavailable",
+    NoSuchWorker => "no_such_worker",
     KeyReused => "key_reused",
     KeySpent => "key_spent",
     LedgerFull => "ledger_full",

@@ -7,41 +7,46 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use crate::Error;
-use crate::engine::{Departure, Engine, RelayId, SlotOwner};
+use crate::engine::{Admission, Departure, Engine, RelayId, Slot, SlotOwner};
 use crate::pending::block_on;
 use crate::queue::Place;
+use crate::{Error, Job, JobId, Refused};
 
 /// How often a caller whose outcome is imminent yields to its executor before it lets the thread
 /// sleep: a few microseconds in all, less than the sleep and the wake would cost.
 const YIELDS: u8 = 32;
 
 /// A submitted job, from [`Pool::submit`](crate::Pool::submit). Await it for the outcome.
-/// Dropping it detaches the job, which runs all the same.
+/// Dropping it detaches the job, which runs all the same: its outcome becomes an
+/// [`Event::Detached`](crate::Event::Detached), and a failure is logged.
 pub struct JobHandle<T, E = Infallible> {
     owner: Arc<dyn SlotOwner<T, E>>,
+    engine: Arc<Engine>,
     /// `None` if the outcome was decided at admission.
-    place: Option<(Arc<Engine>, Place)>,
+    place: Option<Place>,
     relay: RelayId,
     yields_left: u8,
-    taken: bool,
+    is_done_with: bool,
 }
 
 impl<T, E> JobHandle<T, E> {
     #[inline(always)]
-    pub(crate) fn new(
-        owner: Arc<dyn SlotOwner<T, E>>,
-        engine: &Arc<Engine>,
-        place: Option<Place>,
-        is_imminent: bool,
-    ) -> Self {
-        JobHandle {
-            owner,
-            place: place.map(|place| (engine.clone(), place)),
-            relay: RelayId::default(),
-            yields_left: if is_imminent { YIELDS } else { 0 },
-            taken: false,
+    pub(crate) fn of<J>(engine: &Arc<Engine>, admission: Admission<J, Slot<T, E>>) -> Result<Self, Refused<J>>
+    where
+        J: Job<Output = T, Error = E>,
+        T: Send + 'static,
+        E: Send + 'static,
+    {
+        match &admission.verdict {
+            Ok(place) => Ok(JobHandle::new(admission.submission, engine, *place, admission.is_imminent)),
+            Err(error) => Err(Refused { error: error.clone(), submit: Box::new(admission.into_submit()) }),
         }
+    }
+
+    #[inline(always)]
+    fn new(owner: Arc<dyn SlotOwner<T, E>>, engine: &Arc<Engine>, place: Option<Place>, is_imminent: bool) -> Self {
+        let yields_left = if is_imminent { YIELDS } else { 0 };
+        JobHandle { owner, engine: engine.clone(), place, relay: RelayId::default(), yields_left, is_done_with: false }
     }
 
     /// Cancels the job, unless it has ended. A waiting job never starts. A running one sees
@@ -49,6 +54,11 @@ impl<T, E> JobHandle<T, E> {
     /// `cancelled` without waiting for it. A keyed job is cancelled for all of its callers.
     pub fn cancel(&self) {
         self.leave(Departure::Cancelled);
+    }
+
+    /// The job's correlation id, as in its [`JobContext`](crate::JobContext) and in events.
+    pub fn id(&self) -> JobId {
+        self.owner.id(self.number()).expect("an accepted job has a ticket or a key")
     }
 
     /// Whether awaiting the handle would return at once.
@@ -62,9 +72,22 @@ impl<T, E> JobHandle<T, E> {
     }
 
     fn leave(&self, departure: Departure) {
-        if let Some((engine, place)) = &self.place {
-            engine.leave(*place, departure);
+        if let Some(place) = self.place {
+            self.engine.leave(place, departure);
         }
+    }
+
+    #[inline]
+    fn detach(&mut self) {
+        if !mem::replace(&mut self.is_done_with, true)
+            && let Some(outcome) = self.owner.slot().detach()
+        {
+            self.owner.report_unawaited(&self.engine, self.number(), outcome);
+        }
+    }
+
+    fn number(&self) -> Option<u64> {
+        if let Some(Place::Job(ticket)) = self.place { Some(ticket.number) } else { None }
     }
 }
 
@@ -79,19 +102,15 @@ impl<T, E> Future for JobHandle<T, E> {
             return Poll::Pending;
         }
         let outcome = ready!(self.owner.slot().poll(cx, self.relay));
-        if let Some((engine, _)) = &self.place {
-            engine.courier.relay(relay);
-        }
-        self.taken = true;
+        self.engine.courier.relay(relay);
+        self.is_done_with = true;
         Poll::Ready(outcome)
     }
 }
 
 impl<T, E> Drop for JobHandle<T, E> {
     fn drop(&mut self) {
-        if !self.taken {
-            self.owner.slot().close();
-        }
+        self.detach();
     }
 }
 
@@ -104,9 +123,27 @@ impl<T, E> Debug for JobHandle<T, E> {
 /// The outcome of [`Pool::send`](crate::Pool::send) or [`Pool::run`](crate::Pool::run).
 /// Dropping it cancels the job.
 #[must_use = "dropping a reply cancels the job; use `Pool::submit` to detach it"]
-pub struct Reply<T, E = Infallible>(pub(crate) JobHandle<T, E>);
+pub struct Reply<T, E = Infallible>(JobHandle<T, E>);
 
 impl<T, E> Reply<T, E> {
+    #[inline(always)]
+    pub(crate) fn of<J>(engine: &Arc<Engine>, admission: Admission<J, Slot<T, E>>) -> Self
+    where
+        J: Job<Output = T, Error = E>,
+        T: Send + 'static,
+        E: Send + 'static,
+    {
+        let place = admission.verdict.unwrap_or_else(|error| {
+            admission.submission.refuse(engine, error);
+            None
+        });
+        Reply(JobHandle::new(admission.submission, engine, place, admission.is_imminent))
+    }
+
+    pub(crate) fn detach(mut self) {
+        self.0.detach();
+    }
+
     /// Blocks this thread until the outcome is there.
     pub fn wait(self) -> Result<T, Error<E>> {
         block_on(self)
@@ -123,7 +160,7 @@ impl<T, E> Future for Reply<T, E> {
 
 impl<T, E> Drop for Reply<T, E> {
     fn drop(&mut self) {
-        if !self.0.taken && self.0.owner.slot().close() {
+        if !mem::replace(&mut self.0.is_done_with, true) && self.0.owner.slot().close() {
             self.0.leave(Departure::Dropped);
         }
     }

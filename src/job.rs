@@ -4,8 +4,10 @@ use std::fmt::{self, Debug, Display};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use futures_util::future::LocalBoxFuture;
 use serde::Serialize;
 
+use crate::JobId;
 use crate::engine::Task;
 
 /// Blocking work for a [`Pool`](crate::Pool). One pool takes any number of job types that share
@@ -55,18 +57,29 @@ pub trait Job: Sized + Send + 'static {
     fn fingerprint(&self) -> Option<impl Serialize> {
         None::<()>
     }
+
+    /// How [`Async`](crate::Async) makes its future.
+    #[doc(hidden)]
+    const START_ASYNC: Option<StartAsync<Self>> = None;
 }
+
+pub(crate) type StartAsync<J> = for<'a> fn(
+    J,
+    &'a <J as Job>::State,
+    &'a JobContext<<J as Job>::State>,
+) -> LocalBoxFuture<'a, Result<<J as Job>::Output, <J as Job>::Error>>;
 
 /// A running job's view of its own submission.
 pub struct JobContext<S = ()> {
     task: Arc<dyn Task>,
     worker: usize,
+    number: u64,
     state: PhantomData<fn(&mut S)>,
 }
 
 impl<S> JobContext<S> {
-    pub(crate) fn new(task: Arc<dyn Task>, worker: usize) -> Self {
-        JobContext { task, worker, state: PhantomData }
+    pub(crate) fn new(task: Arc<dyn Task>, worker: usize, number: u64) -> Self {
+        JobContext { task, worker, number, state: PhantomData }
     }
 
     pub(crate) fn into_task(self) -> Arc<dyn Task> {
@@ -77,6 +90,16 @@ impl<S> JobContext<S> {
     /// discarded, so a long job should check now and then, and return.
     pub fn is_cancelled(&self) -> bool {
         self.task.is_cancelled()
+    }
+
+    /// The job's correlation id.
+    pub fn id(&self) -> JobId {
+        self.task.id(self.number)
+    }
+
+    /// Which attempt this is, from 1. See [`Submit::retry`](crate::Submit::retry).
+    pub fn attempt(&self) -> u32 {
+        self.task.attempt()
     }
 
     /// The id of the worker that runs the job, as in the [`Tree`](crate::Tree).

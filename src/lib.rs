@@ -29,18 +29,24 @@
 
 #[path = "../actors/mod.rs"]
 mod actors;
-mod backoff;
+mod async_job;
+mod batch;
 mod builder;
 mod clock;
 mod contain;
+mod control;
 mod engine;
 mod error;
+mod event;
 mod handle;
+mod histogram;
 mod job;
 mod ledger;
+pub mod messages;
 mod metrics;
 mod names;
 mod pending;
+mod policy;
 mod pool;
 mod prefetch;
 mod queue;
@@ -52,16 +58,23 @@ pub mod wire;
 
 /// The version of `prometheus` whose registry [`Builder::metrics`] takes.
 pub use prometheus;
+/// The token that [`Submit::cancel_on`] takes.
+pub use tokio_util::sync::CancellationToken;
 
 pub use crate::actors::{GetLedgerStats, GetTree, Ledger, Scheduler, Supervisor};
+pub use crate::async_job::{Async, AsyncJob};
+pub use crate::batch::PressWorkers;
 pub use crate::builder::{Builder, StartError};
+pub use crate::control::ControlError;
 pub use crate::error::{Error, Failure};
+pub use crate::event::{DetachedOutput, Event, Events, JobId, WorkerExit};
 pub use crate::handle::{JobHandle, Reply};
 pub use crate::job::{Job, JobContext, JobFn, job_fn};
 pub use crate::pending::Pending;
+pub use crate::policy::{AdaptiveLimit, Autoscale, RateLimit, Retry};
 pub use crate::pool::{DrainTimeout, Pool};
 pub use crate::settings::Overflow;
-pub use crate::stats::{Health, LedgerStats, Stats};
+pub use crate::stats::{Health, LedgerStats, Stats, Timing};
 pub use crate::submit::{Refused, Submit};
 pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, RunningJob, Tree, WorkerNode};
 

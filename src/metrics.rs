@@ -11,7 +11,8 @@ use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use crate::engine::Engine;
 use crate::error::Code;
-use crate::queue::{BUCKET_BOUNDS, ByCode, Histogram};
+use crate::histogram::Histogram;
+use crate::queue::ByCode;
 use crate::{Health, StartError, Stats};
 
 /// Keeps a pool's metrics in a registry until dropped, which frees the name for another pool.
@@ -75,15 +76,23 @@ fn families(engine: &Engine) -> Vec<Family> {
     let seconds = |age: Option<Duration>| age.unwrap_or_default().as_secs_f64();
     let duplicates = [("in_flight", ledger.duplicates_in_flight), ("settled", ledger.duplicates_settled)];
     vec![
-        gauge("ready", "Whether the pool takes jobs.", u8::from(stats.health == Health::Ready).into()),
+        gauge("ready", "Whether the pool takes jobs.", u8::from(stats.health.takes_jobs()).into()),
         counter("submitted_total", "Submissions by every route.", stats.submitted),
         counters("refused_total", "Submissions turned away.", "code", by_code(&tally.refused, &REFUSALS)),
         counters("replayed_total", "Submissions that repeated a key.", "stage", duplicates),
         counter("succeeded_total", "Jobs that gave their output.", stats.succeeded),
         counters("failed_total", "Accepted jobs that gave no output.", "code", by_code(&tally.failed, &FAILURES)),
+        counter("retries_total", "Failed runs that were to be tried again.", stats.retries),
         gauge("waiting_jobs", "Jobs that have not started.", stats.waiting as f64),
         gauge("waiting_bytes", "Declared weight of the waiting jobs.", stats.waiting_bytes as f64),
         gauge("running_jobs", "Jobs on a worker.", stats.running as f64),
+        gauge("stuck_jobs", "Running jobs that have been reported as stuck.", stats.stuck as f64),
+        gauge("paused", "Whether the pool is paused.", u8::from(stats.health == Health::Paused).into()),
+        gauge(
+            "concurrency_limit_jobs",
+            "The adaptive limit.",
+            stats.concurrency_limit.map_or(f64::INFINITY, |limit| limit as f64),
+        ),
         gauge("queue_capacity_jobs", "Jobs that may wait.", settings.queue.jobs as f64),
         gauge("oldest_waiting_seconds", "Age of the oldest waiting job.", seconds(stats.oldest_waiting)),
         gauge("oldest_running_seconds", "Run time of the oldest running job.", seconds(stats.oldest_running)),
@@ -99,11 +108,13 @@ fn families(engine: &Engine) -> Vec<Family> {
 }
 
 // These series exist from the start, so that `rate` sees each code's first occurrence.
-const REFUSALS: [Code; 11] = [
+const REFUSALS: [Code; 13] = [
     Code::QueueFull,
     Code::Timeout,
     Code::Closed,
     Code::Unavailable,
+    Code::Cancelled,
+    Code::NoSuchWorker,
     Code::KeyReused,
     Code::LedgerFull,
     Code::BadKey,
@@ -201,17 +212,17 @@ fn counters(
 }
 
 fn histogram(name: &'static str, help: &'static str, recorded: &Histogram) -> Family {
-    let mut so_far = 0;
-    let bucket = |(&bound, &count): (&u64, &u64)| {
-        so_far += count;
+    let bucket = |bound: u64| {
         let mut bucket = proto::Bucket::default();
         bucket.set_upper_bound(bound as f64 / 1e9);
-        bucket.set_cumulative_count(so_far);
+        bucket.set_cumulative_count(recorded.count_up_to(bound));
         bucket
     };
+    // 1, 2.5 and 5 times each power of ten, from 1 µs to 500 s.
+    let bounds = (0..9).flat_map(|power| [1000, 2500, 5000].map(|nanos| nanos * 10u64.pow(power)));
     let mut histogram = proto::Histogram::default();
-    histogram.set_bucket(BUCKET_BOUNDS.iter().zip(&recorded.counts).map(bucket).collect());
-    histogram.set_sample_count(recorded.counts.iter().sum());
+    histogram.set_bucket(bounds.map(bucket).collect());
+    histogram.set_sample_count(recorded.count);
     histogram.set_sample_sum(recorded.total_nanos as f64 / 1e9);
     let samples = vec![sample(None, |metric| metric.set_histogram(histogram))];
     Family { name, help, kind: MetricType::HISTOGRAM, samples }

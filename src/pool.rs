@@ -2,16 +2,24 @@
 
 use std::convert::Infallible;
 use std::fmt::{self, Debug};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::Addr;
+use actix::{Addr, Recipient};
 
-use crate::actors::{self, Drain, GetTree, Ledger, PoolSystem, Scheduler, Supervisor};
+use crate::actors::{self, DrainBy, GetTree, Ledger, PoolSystem, Relay, Scheduler, Supervisor};
+use crate::batch::{self, Outcomes, WorkerOutcomes};
 use crate::clock;
-use crate::engine::{Engine, Slot};
+use crate::control;
+use crate::engine::{Admission, Engine, Slot};
 use crate::queue::{Phase, Route};
 use crate::{Builder, CloseReport, Error, Job, JobHandle, Pending, Refused, Reply, Stats, Submit, Tree, job_fn};
+use crate::{ControlError, Event, Events, Health, PressWorkers};
+
+const AWAITED: Route = Route { can_wait: true, mailed: false, is_replacement: false };
+
+type Submitted<J> = Result<JobHandle<<J as Job>::Output, <J as Job>::Error>, Refused<J>>;
 
 /// A handle to a running pool whose workers each hold an `S`. Clones share the pool.
 ///
@@ -35,13 +43,7 @@ impl<S: 'static> Pool<S> {
     /// Submits a job or a [`Submit`] now, and returns its outcome as a future. Dropping the future
     /// cancels the job.
     pub fn send<J: Job<State = S>>(&self, job: impl Into<Submit<J>>) -> Reply<J::Output, J::Error> {
-        let Submit { job, options } = job.into();
-        let admission = self.engine.admit(job, &options, Slot::new(), Route { can_wait: true, mailed: false });
-        let place = admission.verdict.unwrap_or_else(|error| {
-            admission.submission.refuse(error);
-            None
-        });
-        Reply(JobHandle::new(admission.submission, &self.engine, place, admission.is_imminent))
+        Reply::of(&self.engine, self.admit(job.into(), AWAITED))
     }
 
     /// Submits a job or a [`Submit`] without ever waiting for room. Dropping the handle detaches
@@ -50,19 +52,116 @@ impl<S: 'static> Pool<S> {
     /// # Errors
     ///
     /// A refusal, which hands the job back.
-    pub fn submit<J: Job<State = S>>(
+    pub fn submit<J: Job<State = S>>(&self, job: impl Into<Submit<J>>) -> Submitted<J> {
+        JobHandle::of(&self.engine, self.admit(job.into(), Route::default()))
+    }
+
+    #[inline(always)]
+    fn admit<J: Job>(&self, submit: Submit<J>, route: Route) -> Admission<J, Slot<J::Output, J::Error>> {
+        self.engine.admit(self.engine.prepare(submit, Slot::new(), clock::now()), route)
+    }
+
+    /// As [`send`](Self::send) for each job, with one admission and one sweep of wakes. The
+    /// outcomes are in the jobs' order.
+    ///
+    /// If only part fits, each job in turn meets the overflow policy as if it had come alone. If
+    /// any [supplied id](Submit::id) is a duplicate, all get `duplicate_id` and none runs.
+    pub fn send_batch<J: Job<State = S>>(
         &self,
-        job: impl Into<Submit<J>>,
-    ) -> Result<JobHandle<J::Output, J::Error>, Refused<J>> {
-        let Submit { job, options } = job.into();
-        let admission = self.engine.admit(job, &options, Slot::new(), Route { can_wait: false, mailed: false });
-        match admission.verdict {
-            Ok(place) => Ok(JobHandle::new(admission.submission, &self.engine, place, admission.is_imminent)),
-            Err(error) => {
-                let job = admission.submission.take_job().expect("a refused submission keeps its job");
-                Err(Refused { error, submit: Box::new(Submit { job, options }) })
-            }
-        }
+        jobs: impl IntoIterator<Item: Into<Submit<J>>>,
+    ) -> Pending<Outcomes<J>> {
+        batch::send(&self.engine, jobs.into_iter().map(Into::into), AWAITED)
+    }
+
+    /// As [`send_batch`](Self::send_batch), but gives what [`submit`](Self::submit) does for each job.
+    pub fn submit_batch<J: Job<State = S>>(&self, jobs: impl IntoIterator<Item: Into<Submit<J>>>) -> Vec<Submitted<J>> {
+        let admissions = batch::admit(&self.engine, jobs.into_iter().map(Into::into), Route::default());
+        admissions.into_iter().map(|admission| JobHandle::of(&self.engine, admission)).collect()
+    }
+
+    /// Runs a clone of `job` on every worker that the pool has now, ahead of its other jobs, and
+    /// gives each worker's outcome by its id.
+    pub fn broadcast<J: Job<State = S> + Clone>(&self, job: J) -> Pending<WorkerOutcomes<J>> {
+        batch::broadcast(&self.engine, &job, AWAITED)
+    }
+
+    /// In one step, cancels every job that waits or runs, and admits `replacement` as a batch,
+    /// which may be empty. A job that arrives in between is cancelled too.
+    pub fn stop_the_press<J: Job<State = S>>(
+        &self,
+        workers: PressWorkers,
+        replacement: impl IntoIterator<Item: Into<Submit<J>>>,
+    ) -> Pending<Outcomes<J>> {
+        batch::stop_the_press(&self.engine, workers, replacement.into_iter().map(Into::into), AWAITED)
+    }
+
+    /// Cancels every job that waits or runs.
+    pub fn cancel_all(&self) {
+        self.engine.update(|queue| queue.cancel_all());
+    }
+
+    /// Starts no more jobs until [`resume`](Self::resume) or a close. Running jobs go on, new ones
+    /// are still admitted, and timeouts still count.
+    pub fn pause(&self) {
+        self.engine.update(|queue| queue.set_paused(true));
+    }
+
+    /// Ends a [`pause`](Self::pause).
+    pub fn resume(&self) {
+        self.engine.update(|queue| queue.set_paused(false));
+    }
+
+    /// Sets the least and the most workers. Any too many finish their jobs, and then retire.
+    ///
+    /// # Errors
+    ///
+    /// If the range is empty or out of bounds, or the pool is closing.
+    pub fn resize(&self, workers: RangeInclusive<usize>) -> Result<(), ControlError> {
+        control::resize(&self.engine, workers)
+    }
+
+    /// Starts one more worker and returns its id. The pool's range grows if it must.
+    ///
+    /// # Errors
+    ///
+    /// If the pool is closing, or has 4,096 workers.
+    pub fn add_worker(&self) -> Result<usize, ControlError> {
+        control::add_worker(&self.engine)
+    }
+
+    /// Lets this worker finish what it runs and what is aimed at it, and then ends it. The pool's
+    /// minimum falls if it must, and a pool of fixed size stays at its new size.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such worker, the pool could get no other, or the pool is closing.
+    pub fn retire_worker(&self, id: usize) -> Result<(), ControlError> {
+        control::retire_worker(&self.engine, id)
+    }
+
+    /// The pool's events from now on. One that falls 1,024 behind is told that it lagged.
+    ///
+    /// # Errors
+    ///
+    /// If the pool has closed, or has 256 subscribers.
+    pub fn events(&self) -> Result<Events, ControlError> {
+        self.engine.announcer.subscribe()
+    }
+
+    /// Sends [`events`](Self::events) to an actor, each once it has handled the last, until
+    /// either it or the pool stops.
+    ///
+    /// # Errors
+    ///
+    /// As for [`events`](Self::events).
+    pub fn subscribe(&self, recipient: Recipient<Event>) -> Result<(), ControlError> {
+        self.system.scheduler.do_send(Relay(self.events()?, recipient));
+        Ok(())
+    }
+
+    /// Whether the pool takes jobs and runs them. Cheaper than [`stats`](Self::stats).
+    pub fn health(&self) -> Health {
+        self.engine.update(|queue| Health::of(queue))
     }
 
     /// Runs a closure on a worker, in place of `web::block`. See [`job_fn`] for a closure that
@@ -71,7 +170,8 @@ impl<S: 'static> Pool<S> {
         self.send(job_fn(move |_, _| Ok::<T, Infallible>(code())))
     }
 
-    /// The pool address, which takes [`Submit`] and [`Frame`](crate::wire::Frame) messages.
+    /// The pool address, which takes [`Submit`], [`Frame`](crate::wire::Frame) and the
+    /// [`messages`](crate::messages) that control the pool.
     /// Dropping a request cancels its job, and `do_send` detaches it.
     pub fn address(&self) -> Addr<Scheduler<S>> {
         self.system.scheduler.clone()
@@ -107,7 +207,7 @@ impl<S: 'static> Pool<S> {
     ///
     /// Giving up, by the timeout or by dropping the future, abandons the wait and never the work.
     pub fn drain(&self, timeout: Duration) -> Pending<Result<(), DrainTimeout>> {
-        let request = self.system.scheduler.send(Drain { deadline: clock::now().after(timeout) });
+        let request = self.system.scheduler.send(DrainBy(clock::now().after(timeout)));
         // The Scheduler outlives every job, so if it is gone there is nothing to wait for.
         Pending::new(async { request.await.unwrap_or(Ok(())) })
     }

@@ -1,14 +1,17 @@
 //! A pool's counts at one instant.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::WorkerNode;
 use crate::clock;
-use crate::engine::Engine;
+use crate::engine::{Engine, SharedTask};
 use crate::error::Code;
-use crate::queue::{ByCode, Phase, Runs, Tally};
+use crate::histogram::Histogram;
+use crate::queue::{ByCode, Phase, Queue, Runs, Tally};
 
 /// A pool's counts at one instant, from [`Pool::stats`](crate::Pool::stats).
 ///
@@ -38,12 +41,36 @@ pub struct Stats {
     pub refusals: BTreeMap<&'static str, u64>,
     /// The waiting jobs that still wait for room, under [`Overflow::Wait`](crate::Overflow::Wait).
     pub waiting_for_room: u64,
+    /// The waiting jobs that a delay, a retry's backoff or an ordering key holds back.
+    pub held: u64,
+    /// How many jobs may wait.
+    pub queue_capacity: u64,
+    /// How full the queue is, from 0 to 1, by jobs or by bytes, whichever is more.
+    pub pressure: f64,
     /// The declared weight of the waiting jobs.
     pub waiting_bytes: u64,
     /// How long the oldest waiting job has waited.
     pub oldest_waiting: Option<Duration>,
     /// How long the oldest running job has run.
     pub oldest_running: Option<Duration>,
+    /// The running jobs that are past [`Builder::stuck_after`](crate::Builder::stuck_after).
+    pub stuck: u64,
+    /// Failed runs that were to be tried again.
+    pub retries: u64,
+    /// From admission, or the end of a delay or backoff, to the start. Absent until a job starts.
+    pub wait_time: Option<Timing>,
+    /// From the start to the return. Absent until a job returns.
+    pub run_time: Option<Timing>,
+    /// The share of runs that took [`Builder::slow_after`](crate::Builder::slow_after) or more.
+    pub slow_share: Option<f64>,
+    /// The share of the workers' time so far that they have had a job, from 0 to 1.
+    pub utilisation: f64,
+    /// How many jobs the [`AdaptiveLimit`](crate::AdaptiveLimit) now lets run, if there is one.
+    pub concurrency_limit: Option<usize>,
+    /// The least and the most workers, as last set.
+    pub worker_range: RangeInclusive<usize>,
+    /// Each worker's status, as in the [`Tree`](crate::Tree).
+    pub each_worker: Vec<WorkerNode>,
     /// Workers that are ready for jobs or running one.
     pub workers: u64,
     /// Times that a worker has panicked, died or failed to start.
@@ -52,13 +79,54 @@ pub struct Stats {
     pub ledger: LedgerStats,
 }
 
-/// Whether a pool takes jobs.
+/// How long jobs have taken, over the pool's life. Percentiles are within 5%, and the rest exact.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Timing {
+    /// How many were measured.
+    pub count: u64,
+    /// The mean.
+    pub mean: Duration,
+    /// The standard deviation.
+    pub deviation: Duration,
+    /// The shortest.
+    pub min: Duration,
+    /// The longest.
+    pub max: Duration,
+    /// The median.
+    pub p50: Duration,
+    /// The 90th percentile.
+    pub p90: Duration,
+    /// The 99th percentile.
+    pub p99: Duration,
+    /// The 99.9th percentile.
+    pub p999: Duration,
+}
+
+impl Timing {
+    fn of(histogram: &Histogram) -> Option<Timing> {
+        let duration = |nanos: f64| Duration::from_nanos(nanos as u64);
+        (histogram.count > 0).then(|| {
+            let [p50, p90, p99, p999] =
+                [0.5, 0.9, 0.99, 0.999].map(|quantile| duration(histogram.quantile_nanos(quantile)));
+            let [min, max] = [histogram.min_nanos, histogram.max_nanos].map(Duration::from_nanos);
+            let [mean, deviation] = [histogram.mean_nanos(), histogram.deviation_nanos()].map(duration);
+            Timing { count: histogram.count, mean, deviation, min, max, p50, p90, p99, p999 }
+        })
+    }
+}
+
+/// Whether a pool takes jobs and runs them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Health {
     /// It does.
     Ready,
+    /// It takes jobs, and starts none until it is resumed.
+    Paused,
+    /// It takes jobs, but every worker that it may have is in a job that seems stuck.
+    Stuck,
     /// It has no worker and cannot start one. It keeps trying.
     Unavailable {
         /// Why the last start failed.
@@ -68,6 +136,31 @@ pub enum Health {
     Closing,
     /// It has closed.
     Closed,
+}
+
+impl Health {
+    /// Whether a new job would be admitted, if there were room.
+    pub fn takes_jobs(&self) -> bool {
+        matches!(self, Health::Ready | Health::Paused | Health::Stuck)
+    }
+
+    pub(crate) fn of(queue: &Queue<SharedTask>) -> Health {
+        let stuck = || {
+            queue
+                .crew()
+                .seats()
+                .iter()
+                .filter(|seat| seat.runs().iter().any(|run| run.is_stuck) && !seat.runs_are_async)
+        };
+        match (queue.phase(), queue.outage()) {
+            (Phase::Closing | Phase::Draining, _) => Health::Closing,
+            (Phase::Stopped, _) => Health::Closed,
+            (Phase::Open, Some(cause)) => Health::Unavailable { cause: cause.to_owned() },
+            _ if queue.throttle().is_paused => Health::Paused,
+            _ if stuck().count() >= *queue.size_range().end() => Health::Stuck,
+            _ => Health::Ready,
+        }
+    }
 }
 
 /// The idempotency ledger's counts.
@@ -99,14 +192,26 @@ impl Stats {
         let now = clock::now();
         engine.inspect(|queue, submitted| {
             let oldest_waiting = queue.oldest_submission().map(|submitted| now.since(submitted));
-            let (crew, tally, runs) = (queue.crew(), queue.tally(), queue.crew().all_runs());
+            let (crew, tally, runs) = (queue.crew(), queue.tally(), queue.crew().all_counts());
+            let bounds = engine.settings.queue;
+            let fullness = |used: usize, limit: usize| used.min(limit.max(1)) as f64 / limit.max(1) as f64;
+            let spans = crew.seats().iter().map(|seat| seat.busy_and_ready_nanos(now));
+            let (busy, ready) =
+                spans.fold((0.0, 1.0), |sums, spans| (sums.0 + spans.0 as f64, sums.1 + spans.1 as f64));
             let stats = Stats {
-                health: match (queue.phase(), queue.outage()) {
-                    (Phase::Open, None) => Health::Ready,
-                    (Phase::Open, Some(cause)) => Health::Unavailable { cause: cause.to_owned() },
-                    (Phase::Closing | Phase::Draining, _) => Health::Closing,
-                    (Phase::Stopped, _) => Health::Closed,
-                },
+                held: queue.held() as u64,
+                queue_capacity: bounds.jobs as u64,
+                pressure: fullness(queue.waiting(), bounds.jobs).max(fullness(queue.waiting_bytes(), bounds.bytes)),
+                stuck: crew.runs().filter(|run| run.is_stuck).count() as u64,
+                retries: tally.retries,
+                wait_time: Timing::of(&runs.wait_time),
+                run_time: Timing::of(&runs.run_time),
+                slow_share: (runs.run_time.count > 0).then(|| runs.slow as f64 / runs.run_time.count as f64),
+                utilisation: (busy / ready).min(1.0),
+                concurrency_limit: queue.throttle().concurrency_limit(),
+                worker_range: queue.size_range(),
+                each_worker: WorkerNode::all(queue, now),
+                health: Health::of(queue),
                 submitted: submitted + replayed,
                 refused: tally.refused.total(),
                 replayed,
@@ -119,7 +224,7 @@ impl Stats {
                 waiting_for_room: queue.waiting_for_room() as u64,
                 waiting_bytes: queue.waiting_bytes() as u64,
                 oldest_waiting,
-                oldest_running: crew.seats().iter().filter_map(|seat| Some(now.since(seat.run()?.started))).max(),
+                oldest_running: crew.runs().map(|run| now.since(run.started)).max(),
                 workers: crew.ready() as u64,
                 worker_restarts: crew.seats().iter().map(|seat| seat.restarts).sum(),
                 ledger,

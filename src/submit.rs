@@ -7,25 +7,61 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
+use tracing::Span;
 
 use crate::ledger::{Fingerprint, KeyDigest};
-use crate::wire::stored;
-use crate::{Error, Job};
+use crate::wire::{Id, stored};
+use crate::{Async, AsyncJob, Error, Job, Retry};
 
 /// A job with its options, for [`Pool::send`](crate::Pool::send) or as a message to
 /// [`Pool::address`](crate::Pool::address).
 #[must_use = "a job does nothing until it is sent to a pool"]
 pub struct Submit<J: Job> {
     pub(crate) job: J,
-    pub(crate) options: Options<J::Output>,
+    pub(crate) basics: Basics,
+    /// Boxed, so that a job without any stays small.
+    pub(crate) options: Option<Box<Options<J>>>,
 }
 
-pub(crate) struct Options<T> {
+#[derive(Clone, Copy)]
+pub(crate) struct Basics {
     pub(crate) priority: Option<i32>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) weight: usize,
-    /// Boxed, so that a job without a key stays small.
-    pub(crate) keying: Option<Box<Keying<T>>>,
+}
+
+pub(crate) struct Options<J: Job> {
+    pub(crate) span: Span,
+    pub(crate) id: Option<Id>,
+    pub(crate) keying: Keying<J::Output>,
+    /// With the job's `Clone`, which a plain job need not have.
+    pub(crate) retry: Option<(Retry<J::Error>, Duplicate<J>)>,
+    pub(crate) token: Option<CancellationToken>,
+    pub(crate) delay: Duration,
+    pub(crate) run_timeout: Option<Duration>,
+    pub(crate) tenant: Option<KeyDigest>,
+    pub(crate) ordering_key: Option<KeyDigest>,
+    pub(crate) worker: Option<usize>,
+}
+
+type Duplicate<J> = fn(&J) -> J;
+
+impl<J: Job> Default for Options<J> {
+    fn default() -> Self {
+        Options {
+            span: Span::none(),
+            id: None,
+            keying: Keying { key: None, scope: None, release_on_failure: false },
+            retry: None,
+            token: None,
+            delay: Duration::ZERO,
+            run_timeout: None,
+            tenant: None,
+            ordering_key: None,
+            worker: None,
+        }
+    }
 }
 
 pub(crate) struct Keying<T> {
@@ -43,22 +79,83 @@ pub(crate) struct Key<T> {
 }
 
 impl<J: Job> Submit<J> {
-    /// The job with the pool's default priority, no timeout and no key.
+    /// The job with the pool's default priority and no other options. It will run in the
+    /// `tracing` span that is current here.
+    #[inline]
     pub fn new(job: J) -> Self {
-        let options = Options { priority: None, timeout: None, weight: job.weight(), keying: None };
-        Submit { job, options }
+        let basics = Basics { priority: None, timeout: None, weight: job.weight() };
+        let span = tracing::dispatcher::has_been_set().then(Span::current).filter(|span| !span.is_none());
+        Submit { job, basics, options: span.map(|span| Box::new(Options { span, ..Options::default() })) }
     }
 
     /// Higher runs first. Jobs of equal priority run in order of arrival.
     pub fn priority(mut self, priority: i32) -> Self {
-        self.options.priority = Some(priority);
+        self.basics.priority = Some(priority);
         self
     }
 
     /// Gives up with `timeout` this long after admission. A job that is still waiting then never
     /// starts; one that runs sees [`JobContext::is_cancelled`](crate::JobContext::is_cancelled).
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.timeout = Some(timeout);
+        self.basics.timeout = Some(timeout);
+        self
+    }
+
+    /// As [`timeout`](Self::timeout), but counts from the job's start, however long it waited.
+    pub fn run_timeout(mut self, timeout: Duration) -> Self {
+        self.options().run_timeout = Some(timeout);
+        self
+    }
+
+    /// Cancels the job, as [`JobHandle::cancel`](crate::JobHandle::cancel) does, when `token` is
+    /// cancelled. If it already is, the job is refused with `cancelled`.
+    pub fn cancel_on(mut self, token: &CancellationToken) -> Self {
+        self.options().token = Some(token.clone());
+        self
+    }
+
+    /// Starts the job no sooner than this long after admission. Meanwhile it has a place in the
+    /// queue, and its timeout counts.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.options().delay = delay;
+        self
+    }
+
+    /// Runs a clone of the job again if it fails. The timeout covers all attempts together.
+    pub fn retry(mut self, retry: Retry<J::Error>) -> Self
+    where
+        J: Clone,
+    {
+        self.options().retry = Some((retry, J::clone));
+        self
+    }
+
+    /// Shares the pool fairly among tenants. They take turns at the workers, and priority orders
+    /// only a tenant's own jobs. In a full queue, a tenant evicts from one that has more waiting.
+    /// Jobs with no tenant count as one.
+    pub fn tenant(mut self, tenant: impl AsRef<[u8]>) -> Self {
+        self.options().tenant = Some(KeyDigest::of(tenant.as_ref()));
+        self
+    }
+
+    /// Jobs with the same ordering key run one at a time, in order of arrival whatever their
+    /// priority. Each waits for the one before to end, retries included.
+    pub fn ordering_key(mut self, key: impl AsRef<[u8]>) -> Self {
+        self.options().ordering_key = Some(KeyDigest::of(key.as_ref()));
+        self
+    }
+
+    /// Runs the job on this worker only. It is refused with `no_such_worker` if there is none,
+    /// and with `queue_full` past [`Builder::worker_capacity`](crate::Builder::worker_capacity).
+    pub fn worker(mut self, id: usize) -> Self {
+        self.options().worker = Some(id);
+        self
+    }
+
+    /// Supplies the job's correlation id, in place of a generated one. An id that is in flight in
+    /// this pool is refused with `duplicate_id`.
+    pub fn id(mut self, id: impl Into<Id>) -> Self {
+        self.options().id = Some(id.into());
         self
     }
 
@@ -84,7 +181,7 @@ impl<J: Job> Submit<J> {
                 replay: stored::replay,
             }),
         };
-        self.keying().key = Some(key.map_err(|cause| Error::BadKey { cause }));
+        self.options().keying.key = Some(key.map_err(|cause| Error::BadKey { cause }));
         self
     }
 
@@ -95,14 +192,14 @@ impl<J: Job> Submit<J> {
     }
 
     pub(crate) fn key_scope_digest(mut self, scope: KeyDigest) -> Self {
-        self.keying().scope = Some(scope);
+        self.options().keying.scope = Some(scope);
         self
     }
 
     /// Frees the key if the job starts and then fails, panics or is cancelled, so that a retry
     /// runs it again. For jobs whose failed runs leave no effects.
     pub fn release_key_on_failure(mut self) -> Self {
-        self.keying().release_on_failure = true;
+        self.options().keying.release_on_failure = true;
         self
     }
 
@@ -111,10 +208,15 @@ impl<J: Job> Submit<J> {
         self.job
     }
 
-    fn keying(&mut self) -> &mut Keying<J::Output> {
-        self.options
-            .keying
-            .get_or_insert_with(|| Box::new(Keying { key: None, scope: None, release_on_failure: false }))
+    fn options(&mut self) -> &mut Options<J> {
+        self.options.get_or_insert_default()
+    }
+}
+
+impl<J: AsyncJob> Submit<Async<J>> {
+    /// As [`Submit::new`], for an [`AsyncJob`].
+    pub fn new_async(job: J) -> Self {
+        Submit::new(Async(job))
     }
 }
 
@@ -132,8 +234,8 @@ impl<J: Job> Debug for Submit<J> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Submit")
             .field("job", &type_name::<J>())
-            .field("priority", &self.options.priority)
-            .field("timeout", &self.options.timeout)
+            .field("priority", &self.basics.priority)
+            .field("timeout", &self.basics.timeout)
             .finish_non_exhaustive()
     }
 }

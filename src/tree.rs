@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::Stats;
 use crate::clock::Time;
 use crate::engine::SharedTask;
-use crate::queue::{Crew, Duty, Seat};
+use crate::queue::{Duty, Queue, Seat};
+use crate::{JobId, Stats};
 
 /// The supervision tree, the answer to [`GetTree`](crate::GetTree).
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -41,12 +41,20 @@ pub struct ActorNode {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct WorkerNode {
-    /// From 0 to below the maximum number of workers. A restart keeps it.
+    /// A restart keeps it. A new worker gets the lowest that is free.
     pub id: usize,
     /// What the worker is doing.
     pub state: ActorState,
-    /// The job that it runs.
+    /// The blocking job that it runs, or the oldest of its async ones.
     pub job: Option<RunningJob>,
+    /// The jobs that it runs, and those that wait for it in particular.
+    pub load: usize,
+    /// The runs that have ended in its place, across restarts.
+    pub jobs_run: u64,
+    /// A moving average of their run times.
+    pub typical_run_time: Option<Duration>,
+    /// How long ago it last started or ended a job.
+    pub last_active: Option<Duration>,
     /// Times that it has panicked, died or failed to start. Recycling does not count.
     pub restarts: u64,
     /// The latest of those.
@@ -58,7 +66,7 @@ pub struct WorkerNode {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ActorState {
-    /// A worker is building its state.
+    /// A worker is building its state, or is about to be replaced.
     Starting,
     /// A worker waits for its next attempt to start.
     BackingOff,
@@ -88,6 +96,8 @@ pub struct LastFailure {
 pub struct RunningJob {
     /// The job's type name.
     pub name: &'static str,
+    /// The job's correlation id.
+    pub id: JobId,
     /// The id of its worker.
     pub worker: usize,
     /// How long it has run.
@@ -114,23 +124,55 @@ impl LastFailure {
     }
 }
 
-impl WorkerNode {
-    pub(crate) fn all(crew: &Crew<SharedTask>, now: Time) -> Vec<WorkerNode> {
-        let is_listed = |(_, seat): &(usize, &Seat<_>)| seat.duty() != Duty::Vacant || seat.restarts > 0;
-        crew.seats().iter().enumerate().filter(is_listed).map(|(id, seat)| WorkerNode::new(id, seat, now)).collect()
+impl RunningJob {
+    pub(crate) fn new(task: &SharedTask, number: u64, worker: usize, age: Duration) -> Self {
+        RunningJob { name: task.name(), id: task.id(number), worker, age }
     }
 
-    fn new(id: usize, seat: &Seat<SharedTask>, now: Time) -> Self {
-        let job = seat.run().map(|run| RunningJob { name: run.task.name(), worker: id, age: now.since(run.started) });
+    /// The jobs in `seat`, which has this id.
+    pub(crate) fn all_in(worker: usize, seat: &Seat<SharedTask>, now: Time) -> impl Iterator<Item = RunningJob> {
+        seat.runs()
+            .iter()
+            .map(move |run| RunningJob::new(&run.task, run.terms.ticket.number, worker, now.since(run.started)))
+    }
+}
+
+impl WorkerNode {
+    pub(crate) fn all(queue: &Queue<SharedTask>, now: Time) -> Vec<WorkerNode> {
+        let listed = queue
+            .crew()
+            .seats()
+            .iter()
+            .enumerate()
+            .filter(|(_, seat)| seat.duty() != Duty::Vacant || seat.restarts > 0);
+        listed.map(|(id, seat)| WorkerNode::new(id, seat, queue.waiting_for(id), now)).collect()
+    }
+
+    pub(crate) fn takes_jobs(&self) -> bool {
+        matches!(self.state, ActorState::Starting | ActorState::Idle | ActorState::Running)
+    }
+
+    fn new(id: usize, seat: &Seat<SharedTask>, waiting: usize, now: Time) -> Self {
         let state = match seat.duty() {
             Duty::Vacant => ActorState::Stopped,
-            Duty::Starting => ActorState::Starting,
+            _ if seat.is_retiring => ActorState::Stopping,
+            // It is replaced as soon as it has gone.
+            Duty::Starting | Duty::Leaving => ActorState::Starting,
             Duty::BackingOff => ActorState::BackingOff,
-            Duty::Busy if job.is_some() => ActorState::Running,
-            Duty::Busy | Duty::Searching | Duty::StandingBy | Duty::Parked => ActorState::Idle,
-            Duty::Spent | Duty::Retiring => ActorState::Stopping,
+            _ if seat.runs().is_empty() => ActorState::Idle,
+            _ => ActorState::Running,
         };
-        let last_failure = seat.last_failure.as_ref().map(|failure| LastFailure::new(failure, now));
-        WorkerNode { id, state, job, restarts: seat.restarts, last_failure }
+        let jobs_run = seat.counts.run_time.count;
+        WorkerNode {
+            id,
+            state,
+            job: RunningJob::all_in(id, seat, now).max_by_key(|job| job.age),
+            load: seat.runs().len() + waiting,
+            jobs_run,
+            typical_run_time: (jobs_run > 0).then(|| Duration::from_nanos(seat.typical_run_nanos)),
+            last_active: seat.last_active.map(|time| now.since(time)),
+            restarts: seat.restarts,
+            last_failure: seat.last_failure.as_ref().map(|failure| LastFailure::new(failure, now)),
+        }
     }
 }

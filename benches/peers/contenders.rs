@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use actix::{Actor, Addr, Arbiter, Handler, SyncArbiter, SyncContext};
 use actix_workpool::wire::{Codec, Envelope, Frame, JobRegistry, SubmitEnvelope};
-use actix_workpool::{Pool, Scheduler, Submit};
+use actix_workpool::{Pool, Retry, Scheduler, Submit};
 use futures_util::FutureExt;
+use ractor::factory::queues::StandardPriority;
 use ractor::factory::{self, Factory, FactoryArguments, FactoryRef, WorkerId, queues, routing};
 use ractor::{ActorProcessingErr, RpcReplyPort};
 use tokio::sync::oneshot;
@@ -17,6 +18,16 @@ use crate::work::Work;
 /// One caller thread's way to run a job. It panics on any refusal.
 pub trait Runner: 'static {
     fn run(&self, work: Work) -> impl Future<Output = u64> + 'static;
+
+    async fn check_burst(&self, works: impl Iterator<Item = Work>) {
+        for (reply, work) in works.map(|work| (self.run(work), work)).collect::<Vec<_>>() {
+            assert_eq!(reply.await, work.expected());
+        }
+    }
+
+    async fn check_batch(&self, works: impl Iterator<Item = Work> + Clone) {
+        self.check_burst(works).await;
+    }
 }
 
 /// Default settings, metrics on, and only the capacities raised to hold the loads.
@@ -31,6 +42,10 @@ pub struct PoolSend(pub Pool);
 impl Runner for PoolSend {
     fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
         self.0.send(Submit::new(work)).map(Result::unwrap)
+    }
+
+    async fn check_batch(&self, works: impl Iterator<Item = Work> + Clone) {
+        assert!(self.0.send_batch(works.clone()).await.into_iter().eq(works.map(|work| Ok(work.expected()))));
     }
 }
 
@@ -49,6 +64,23 @@ impl Runner for PoolOptions {
     fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
         let submit = Submit::new(work).priority((work.number % 4) as i32).timeout(Duration::from_secs(30));
         self.0.send(submit).map(Result::unwrap)
+    }
+}
+
+pub struct PoolAsync(pub Pool);
+
+impl Runner for PoolAsync {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        self.0.send(Submit::new_async(work)).map(Result::unwrap)
+    }
+}
+
+/// With one of 16 tenants and a retry policy, which take the queue's general path.
+pub struct PoolTenants(pub Pool);
+
+impl Runner for PoolTenants {
+    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
+        self.0.send(Submit::new(work).tenant([work.number as u8 % 16]).retry(Retry::attempts(3))).map(Result::unwrap)
     }
 }
 
@@ -148,40 +180,67 @@ type RactorJob = (Work, RpcReplyPort<u64>);
 struct RactorWorker;
 
 impl factory::Worker for RactorWorker {
-    type Key = ();
+    type Key = bool;
     type Message = RactorJob;
     type State = ();
     type Arguments = ();
 
-    async fn pre_start(&self, _: WorkerId, _: &FactoryRef<(), RactorJob>, (): ()) -> Result<(), ActorProcessingErr> {
+    async fn pre_start(&self, _: WorkerId, _: &FactoryRef<bool, RactorJob>, (): ()) -> Result<(), ActorProcessingErr> {
         Ok(())
     }
 
     async fn handle(
         &self,
         _: WorkerId,
-        _: &FactoryRef<(), RactorJob>,
-        job: factory::Job<(), RactorJob>,
+        _: &FactoryRef<bool, RactorJob>,
+        job: factory::Job<bool, RactorJob>,
         (): &mut (),
-    ) -> Result<(), ActorProcessingErr> {
+    ) -> Result<bool, ActorProcessingErr> {
         let (work, reply) = job.msg;
         _ = reply.send(work.perform());
-        Ok(())
+        Ok(job.key)
+    }
+}
+
+struct ByUrgency;
+
+impl queues::PriorityManager<bool, StandardPriority> for ByUrgency {
+    fn is_discardable(&self, _: &bool) -> bool {
+        false
+    }
+
+    fn get_priority(&self, is_urgent: &bool) -> Option<StandardPriority> {
+        Some(if *is_urgent { StandardPriority::Highest } else { StandardPriority::Normal })
     }
 }
 
 #[derive(Clone)]
 pub struct Ractor {
-    factory: FactoryRef<(), RactorJob>,
+    factory: FactoryRef<bool, RactorJob>,
     _runtime: Arc<tokio::runtime::Runtime>,
 }
 
 impl Ractor {
     pub fn start(workers: usize) -> Self {
+        Ractor::with_queue(workers, queues::DefaultQueue::default())
+    }
+
+    /// Its jobs' keys say whether they are urgent.
+    pub fn with_priorities(workers: usize) -> Self {
+        Ractor::with_queue(workers, queues::PriorityQueue::<_, _, _, _, { StandardPriority::size() }>::new(ByUrgency))
+    }
+
+    pub fn dispatch(&self, work: Work, is_urgent: bool) -> impl Future<Output = u64> + use<> {
+        let (sender, receiver) = oneshot::channel();
+        assert!(self.factory.dispatch(is_urgent, (work, sender.into())).is_ok());
+        receiver.map(Result::unwrap)
+    }
+
+    fn with_queue(workers: usize, queue: impl queues::Queue<bool, RactorJob>) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build().unwrap();
         let arguments = FactoryArguments::builder()
             .worker_builder(Box::new(factory::worker_builder(|_| (RactorWorker, ()))))
-            .queue(queues::DefaultQueue::default())
+            .queue(queue)
             .router(routing::QueuerRouting::default())
             .num_initial_workers(workers)
             .build();
@@ -192,8 +251,6 @@ impl Ractor {
 
 impl Runner for Ractor {
     fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
-        let (sender, receiver) = oneshot::channel();
-        assert!(self.factory.dispatch((), (work, sender.into())).is_ok());
-        receiver.map(Result::unwrap)
+        self.dispatch(work, false)
     }
 }

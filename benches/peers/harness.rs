@@ -31,12 +31,14 @@ pub enum Shape {
     Callers(u64),
     /// One task submits so many jobs, and then awaits them all.
     Burst(u64),
+    /// The same, as one batch where the contender has batches.
+    Batch(u64),
 }
 
 impl Load {
     /// The jobs in one repetition of the shape.
     fn unit(&self) -> u64 {
-        let (Shape::Callers(jobs) | Shape::Burst(jobs)) = self.shape;
+        let (Shape::Callers(jobs) | Shape::Burst(jobs) | Shape::Batch(jobs)) = self.shape;
         jobs * self.threads as u64
     }
 
@@ -55,11 +57,12 @@ impl Load {
                     task.await.unwrap();
                 }
             }
-            Shape::Burst(jobs) => {
+            Shape::Burst(jobs) | Shape::Batch(jobs) => {
                 for _ in 0..repetitions {
-                    let replies: Vec<_> = (0..jobs).map(self.work).map(|work| (runner.run(work), work)).collect();
-                    for (reply, work) in replies {
-                        assert_eq!(reply.await, work.expected());
+                    let works = (0..jobs).map(self.work);
+                    match self.shape {
+                        Shape::Batch(_) => runner.check_batch(works).await,
+                        _ => runner.check_burst(works).await,
                     }
                 }
             }

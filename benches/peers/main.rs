@@ -5,26 +5,28 @@
 
 mod contenders;
 mod harness;
+mod under_load;
 mod work;
 
 use std::env;
 use std::time::Duration;
 
 use crate::contenders::{
-    PoolAddress, PoolFrames, PoolKeyed, PoolOptions, PoolRun, PoolSend, Ractor, Rayon, Runner, WebBlock, start_pool,
-    sync_arbiter,
+    PoolAddress, PoolAsync, PoolFrames, PoolKeyed, PoolOptions, PoolRun, PoolSend, PoolTenants, Ractor, Rayon, Runner,
+    WebBlock, start_pool, sync_arbiter,
 };
 use crate::harness::{Contender, Load, Shape, quartiles, race};
 use crate::work::Work;
 
 const EMPTY: Load = Load { name: "", workers: 2, threads: 1, shape: Shape::Callers(64), work: Work::empty };
 
-const LOADS: [Load; 10] = [
+const LOADS: [Load; 11] = [
     Load { name: "empty jobs, 64 callers", ..EMPTY },
     Load { name: "empty jobs, 1,024 callers", shape: Shape::Callers(1024), ..EMPTY },
     Load { name: "empty jobs, burst of 100,000", shape: Shape::Burst(100_000), ..EMPTY },
     Load { name: "empty jobs, 4 workers, 4 threads of 64 callers", workers: 4, threads: 4, ..EMPTY },
     Load { name: "empty jobs, 8 workers, 4 threads of 64 callers", workers: 8, threads: 4, ..EMPTY },
+    Load { name: "empty jobs, batch of 10,000", shape: Shape::Batch(10_000), ..EMPTY },
     Load { name: "round trip, one caller", shape: Shape::Callers(1), ..EMPTY },
     Load { name: "20 µs jobs, 64 callers", work: |number| Work::lasting(number, Duration::from_micros(20)), ..EMPTY },
     Load {
@@ -55,12 +57,14 @@ const SYNC_ARBITERS: [&str; 2] = ["SyncArbiter, caller's thread", "SyncArbiter, 
 const PEERS: [&str; 5] = ["web::block", "rayon + oneshot", SYNC_ARBITERS[0], SYNC_ARBITERS[1], "ractor factory"];
 
 /// Each of ours, and the contenders whose fastest it is held against.
-const COMPARISONS: [(&str, &[&str]); 7] = [
+const COMPARISONS: [(&str, &[&str]); 9] = [
     ("pool.send", &PEERS),
     ("pool.run", &PEERS),
     ("pool.send", &["web::block"]),
     ("address", &SYNC_ARBITERS),
     ("priority and timeout", &["pool.send"]),
+    ("async", &["pool.send"]),
+    ("tenant and retry", &["pool.send"]),
     ("keyed", &["pool.send"]),
     ("frames", &["address"]),
 ];
@@ -76,6 +80,8 @@ fn contenders(load: Load) -> Vec<Contender> {
         ours("pool.run", load, PoolRun),
         ours("address", load, |pool| PoolAddress(pool.address())),
         ours("priority and timeout", load, PoolOptions),
+        ours("async", load, PoolAsync),
+        ours("tenant and retry", load, PoolTenants),
         ours("keyed", load, PoolKeyed),
         ours("frames", load, |pool| PoolFrames(pool.address())),
         Contender::new(PEERS[0], load, || WebBlock),
@@ -110,8 +116,13 @@ fn main() {
     let filters: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let rounds = env::var("ROUNDS").map_or(15, |rounds| rounds.parse().expect("ROUNDS is a number"));
     println!("Ratios of rates within a round: the median of {rounds} rounds, with the quartiles.");
+    let is_wanted = |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
+    for (name, measure) in under_load::ALL.into_iter().filter(|(name, _)| is_wanted(name)) {
+        println!("\n{name}");
+        measure(rounds);
+    }
     for load in LOADS {
-        if filters.is_empty() || filters.iter().any(|filter| load.name.contains(filter)) {
+        if is_wanted(load.name) {
             println!("\n{}", load.name);
             let mut contenders = contenders(load);
             if let Ok(only) = env::var("ONLY") {

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use actix_workpool::{Job, JobContext};
+use actix_workpool::{AsyncJob, Job, JobContext};
 use serde::{Deserialize, Serialize};
 
 /// A fixed amount of arithmetic. Waiting on the clock would count time that the job spent
@@ -51,6 +51,16 @@ impl Job for Work {
     type Error = Infallible;
 
     fn run(self, _: &mut (), _: &JobContext) -> Result<u64, Infallible> {
+        Ok(self.perform())
+    }
+}
+
+impl AsyncJob for Work {
+    type State = ();
+    type Output = u64;
+    type Error = Infallible;
+
+    async fn run(self, _: &(), _: &JobContext) -> Result<u64, Infallible> {
         Ok(self.perform())
     }
 }

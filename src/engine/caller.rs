@@ -6,16 +6,25 @@ use std::task::{Context, Poll};
 
 use super::brief_lock::BriefLock;
 
+use super::Engine;
 use super::courier::{RelayId, Wake};
+use crate::JobId;
 use crate::error::Outcome;
 
 pub(crate) trait Caller<T, E>: Send + Sync + 'static {
     /// Delivers the first outcome and drops any other. May run user code, but not under a lock.
-    /// Returns the wake that it leaves to be made.
-    fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake>;
+    fn answer(&self, outcome: Outcome<T, E>) -> Answered<T, E>;
 
     /// Whether `answer` would hand the outcome over without dropping or encoding it.
     fn takes_promptly(&self) -> bool;
+}
+
+pub(crate) enum Answered<T, E> {
+    Done,
+    /// Delivered, but the caller has yet to be woken.
+    Wake(Wake),
+    /// The job was detached, so its outcome is for the logs and the events.
+    Unawaited(Outcome<T, E>),
 }
 
 /// The caller that holds a handle.
@@ -28,13 +37,17 @@ pub(crate) struct Slot<T, E> {
 enum SlotState<T, E> {
     Awaited(Option<Wake>),
     Filled(Outcome<T, E>),
-    /// The outcome was taken, or the handle dropped.
+    /// The handle was dropped, and the job goes on.
+    Detached,
+    /// The outcome was taken, or is not wanted.
     Closed,
 }
 
 /// Lets a handle reach its slot, in the job's allocation, without knowing the job's type.
 pub(crate) trait SlotOwner<T, E>: Send + Sync {
     fn slot(&self) -> &Slot<T, E>;
+    fn id(&self, number: Option<u64>) -> Option<JobId>;
+    fn report_unawaited(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<T, E>);
 }
 
 impl<T, E> Slot<T, E> {
@@ -68,16 +81,35 @@ impl<T, E> Slot<T, E> {
         let state = mem::replace(&mut *self.state.lock(), SlotState::Closed);
         matches!(state, SlotState::Awaited(_))
     }
+
+    /// Returns the outcome if it is here already.
+    pub(crate) fn detach(&self) -> Option<Outcome<T, E>> {
+        self.is_awaited.store(false, Ordering::Release);
+        let mut state = self.state.lock();
+        let next = if matches!(*state, SlotState::Awaited(_)) { SlotState::Detached } else { SlotState::Closed };
+        let previous = mem::replace(&mut *state, next);
+        drop(state);
+        if let SlotState::Filled(outcome) = previous { Some(outcome) } else { None }
+    }
 }
 
 impl<T: Send + 'static, E: Send + 'static> Caller<T, E> for Slot<T, E> {
-    fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake> {
+    #[inline]
+    fn answer(&self, outcome: Outcome<T, E>) -> Answered<T, E> {
         let mut state = self.state.lock();
-        let SlotState::Awaited(wake) = &mut *state else { return None };
-        let wake = wake.take();
-        *state = SlotState::Filled(outcome);
-        self.is_awaited.store(false, Ordering::Release);
-        wake
+        match &mut *state {
+            SlotState::Awaited(wake) => {
+                let wake = wake.take();
+                *state = SlotState::Filled(outcome);
+                self.is_awaited.store(false, Ordering::Release);
+                wake.map_or(Answered::Done, Answered::Wake)
+            }
+            SlotState::Detached => {
+                *state = SlotState::Closed;
+                Answered::Unawaited(outcome)
+            }
+            SlotState::Filled(_) | SlotState::Closed => Answered::Done,
+        }
     }
 
     fn takes_promptly(&self) -> bool {

@@ -8,11 +8,11 @@ use bytes::Bytes;
 use super::caller::Caller;
 use super::submission::Submission;
 use super::{Departure, Engine};
-use crate::clock::{self, Time};
+use crate::clock::Time;
 use crate::contain::{contain, discard};
 use crate::error::Outcome;
 use crate::ledger::{Claim, Fingerprint, KeyedCaller, Landing, Waiter};
-use crate::queue::{Entry, Place, Route, Terms};
+use crate::queue::{Due, Entry, Place, Route, Terms};
 use crate::submit::Keying;
 use crate::wire::{LONGEST_DECODED_INLINE, stored};
 use crate::{Error, Failure, Job};
@@ -20,21 +20,21 @@ use crate::{Error, Failure, Job};
 /// A keyed submission of any type, as the ledger holds it.
 pub(crate) trait Joiner: Send + Sync {
     /// Answers with a copy of the stored outcome, or with the error.
-    fn replay(&self, envelope: Result<&Bytes, &Error>);
+    fn replay(&self, engine: &Engine, envelope: Result<&Bytes, &Error>);
 }
 
 impl<J: Job, C: Caller<J::Output, J::Error>> Joiner for Submission<J, C> {
-    fn replay(&self, envelope: Result<&Bytes, &Error>) {
-        let key = self.key.as_ref().expect("only keyed submissions enter the ledger");
+    fn replay(&self, engine: &Engine, envelope: Result<&Bytes, &Error>) {
+        let key = self.key().expect("only keyed submissions enter the ledger");
         let outcome = envelope.map_err(Error::clone).and_then(|envelope| {
             contain(|| (key.replay)(envelope)).unwrap_or_else(|panic| Err(stored::unreadable(panic)))
         });
-        self.answer(outcome.map_err(Error::widen));
+        self.answer(engine, None, outcome.map_err(Error::widen));
     }
 }
 
 pub(crate) struct HeldKey<T> {
-    id: KeyedCaller,
+    pub(super) id: KeyedCaller,
     fingerprint: Fingerprint,
     release_on_failure: bool,
     store: fn(&T) -> Result<Bytes, Error>,
@@ -42,23 +42,23 @@ pub(crate) struct HeldKey<T> {
 }
 
 impl<T> HeldKey<T> {
-    pub(super) fn new(engine: &Engine, keying: &Keying<T>) -> Option<Result<Box<Self>, Error>> {
-        Some(keying.key.as_ref()?.as_ref().map_err(Error::clone).map(|key| {
-            Box::new(HeldKey {
-                id: engine.keys.new_caller(keying.scope.map_or(key.digest, |scope| key.digest.within(scope))),
-                fingerprint: key.fingerprint,
-                release_on_failure: keying.release_on_failure,
-                store: key.store,
-                replay: key.replay,
-            })
+    pub(super) fn new(engine: &Engine, keying: &Keying<T>) -> Result<Option<Self>, Error> {
+        let Some(key) = &keying.key else { return Ok(None) };
+        let key = key.as_ref().map_err(Error::clone)?;
+        Ok(Some(HeldKey {
+            id: engine.keys.new_caller(keying.scope.map_or(key.digest, |scope| key.digest.within(scope))),
+            fingerprint: key.fingerprint,
+            release_on_failure: keying.release_on_failure,
+            store: key.store,
+            replay: key.replay,
         }))
     }
 
-    /// The job has returned.
+    /// The job is over.
     pub(super) fn settle<E: Display>(&self, engine: &Engine, outcome: &Outcome<T, E>, now: Time) {
         let output = match outcome {
             Ok(output) => output,
-            Err(error) => return self.settle_failure(engine, error.into(), now),
+            Err(error) => return self.settle_failure(engine, error, now),
         };
         // The job has had its effects, so the key is kept even if the output cannot be.
         let envelope = contain(|| (self.store)(output))
@@ -67,7 +67,11 @@ impl<T> HeldKey<T> {
         engine.land(self.id, Landing::Settle(envelope.clone(), now), Ok(&envelope));
     }
 
-    fn settle_failure(&self, engine: &Engine, failure: Failure, now: Time) {
+    fn settle_failure<E: Display>(&self, engine: &Engine, error: &Error<E>, now: Time) {
+        if let Some(error) = error.unless_started() {
+            return engine.land(self.id, Landing::Release, Err(&error));
+        }
+        let failure = Failure::from(error);
         let for_joiners = self.for_joiners(failure.clone());
         let landing = match self.release_on_failure {
             true => Landing::Release,
@@ -76,16 +80,10 @@ impl<T> HeldKey<T> {
         engine.land(self.id, landing, Err(&for_joiners));
     }
 
-    /// The pool has ended the job, or told it to end.
-    pub(super) fn fail(&self, engine: &Engine, error: &Error) {
-        match error {
-            _ if !error.started() => engine.land(self.id, Landing::Release, Err(error)),
-            Error::WorkerLost => self.settle_failure(engine, error.into(), clock::now()),
-            _ => {
-                let for_joiners = self.for_joiners(error.into());
-                engine.land(self.id, Landing::Interrupt(for_joiners.clone()), Err(&for_joiners));
-            }
-        }
+    /// The job has been told to end, and runs on.
+    pub(super) fn interrupt(&self, engine: &Engine, error: &Error) {
+        let for_joiners = self.for_joiners(error.into());
+        engine.land(self.id, Landing::Interrupt(for_joiners.clone()), Err(&for_joiners));
     }
 
     fn for_joiners(&self, failure: Failure) -> Error {
@@ -119,13 +117,13 @@ impl Engine {
                     let entry =
                         Entry { terms: Terms { deadline: Time::NEVER, ..terms }, task: submission.clone() as _ };
                     let verdict;
-                    (verdict, effects) = self.queue.offer(entry, route);
+                    (verdict, effects) = self.queue.offer(entry, submission.needs(), route);
                     offered = true;
                     verdict?.ticket
                 }
             };
             if terms.deadline != Time::NEVER {
-                effects.extend(self.queue.update(|queue| queue.add_deadline(terms.deadline, place)).1);
+                effects.extend(self.queue.update(|queue| queue.add_due(terms.deadline, Due::Timeout(place))).1);
             }
             Ok(ticket)
         });
@@ -138,10 +136,10 @@ impl Engine {
             Ok(Claim::Replay(envelope)) => {
                 discard(submission.take_job());
                 if route.mailed && envelope.as_ref().is_ok_and(|envelope| envelope.len() > LONGEST_DECODED_INLINE) {
-                    let submission = submission.clone();
-                    tokio::task::spawn_blocking(move || submission.replay(envelope.as_ref()));
+                    let (submission, engine) = (submission.clone(), self.shared());
+                    tokio::task::spawn_blocking(move || submission.replay(&engine, envelope.as_ref()));
                 } else {
-                    submission.replay(envelope.as_ref());
+                    submission.replay(self, envelope.as_ref());
                 }
                 Ok(None)
             }
@@ -156,17 +154,19 @@ impl Engine {
         let mut withdrawn = false;
         let waiter = self.keys.leave(id, |waiter, ticket, was_last| {
             (withdrawn, effects) = self.queue.update(|queue| {
-                queue.remove_deadline(waiter.deadline, Place::Key(id));
-                match departure {
-                    Departure::Cancelled => queue.interrupt(ticket, reason),
-                    _ => was_last && queue.withdraw(ticket, reason.error(false)),
+                queue.remove_due(waiter.deadline, Due::Timeout(Place::Key(id)));
+                let is_explicit = departure == Departure::Cancelled;
+                let withdrawn = (was_last || is_explicit) && queue.withdraw(ticket, reason);
+                if is_explicit && !withdrawn {
+                    queue.interrupt(ticket, reason);
                 }
+                withdrawn
             });
             withdrawn
         });
         if let Some(waiter) = self.apply((waiter, effects)) {
             // A job that stays for other callers may yet run, so effects cannot be ruled out.
-            waiter.caller.replay(Err(&reason.error(!withdrawn)));
+            waiter.caller.replay(self, Err(&reason.error(!withdrawn)));
         }
     }
 
@@ -178,8 +178,10 @@ impl Engine {
         }
         let all = || waiters.owner.iter().chain(waiters.joiners.values());
         if all().any(|waiter| waiter.deadline != Time::NEVER) {
-            self.update(|queue| all().for_each(|waiter| queue.remove_deadline(waiter.deadline, Place::Key(waiter.id))));
+            self.update(|queue| {
+                all().for_each(|waiter| queue.remove_due(waiter.deadline, Due::Timeout(Place::Key(waiter.id))))
+            });
         }
-        waiters.joiners.values().for_each(|joiner| joiner.caller.replay(for_joiners));
+        waiters.joiners.values().for_each(|joiner| joiner.caller.replay(self, for_joiners));
     }
 }

@@ -10,10 +10,11 @@ use tokio::task::unconstrained;
 
 use super::admit::Admission;
 use super::brief_lock::BriefLock;
-use super::caller::Caller;
+use super::caller::{Answered, Caller};
 use super::courier::{RelayId, Wake};
 use super::submission::Submission;
 use super::{Departure, Engine};
+use crate::clock;
 use crate::error::Outcome;
 use crate::queue::{Place, Route};
 use crate::{Job, Submit};
@@ -48,28 +49,33 @@ enum Request<M, R> {
     },
     /// Sending wakes the caller, so it is left to whoever makes the wake.
     Answered(oneshot::Sender<R>, R),
-    /// The reply is sent, or nobody asked for one.
+    /// It came by `do_send`.
+    Detached,
     Over,
 }
 
 struct Mailed<M, R>(BriefLock<Request<M, R>>);
 
-impl<M, R> Mailed<M, R> {
-    fn take(&self) -> Request<M, R> {
-        mem::replace(&mut self.0.lock(), Request::Over)
-    }
-}
-
 impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
-    fn answer(&self, outcome: Outcome<T, E>) -> Option<Wake> {
-        let Request::Awaited { maker, sender, admitted } = self.take() else { return None };
+    fn answer(&self, outcome: Outcome<T, E>) -> Answered<T, E> {
+        let mut request = self.0.lock();
+        if matches!(*request, Request::Answered(..)) {
+            return Answered::Done;
+        }
+        let taken = mem::replace(&mut *request, Request::Over);
+        drop(request);
+        let (maker, sender, admitted) = match taken {
+            Request::Awaited { maker, sender, admitted } => (maker, sender, admitted),
+            Request::Detached => return Answered::Unawaited(outcome),
+            Request::Answered(..) | Request::Over => return Answered::Done,
+        };
         let reply = maker.make_reply(outcome);
         let Some((_, _, waker)) = admitted else {
             _ = sender.send(reply);
-            return None;
+            return Answered::Done;
         };
         *self.0.lock() = Request::Answered(sender, reply);
-        Some(Wake { waker, relay: RelayId::NONE })
+        Answered::Wake(Wake { waker, relay: RelayId::NONE })
     }
 
     fn takes_promptly(&self) -> bool {
@@ -104,17 +110,17 @@ impl Engine {
         maker: M,
         sender: Option<oneshot::Sender<M::Reply>>,
     ) {
-        let route = Route { can_wait: sender.is_some(), mailed: true };
-        let caller = Mailed(BriefLock::new(sender.map_or(Request::Over, |sender| Request::Awaited {
+        let route = Route { can_wait: sender.is_some(), mailed: true, is_replacement: false };
+        let caller = Mailed(BriefLock::new(sender.map_or(Request::Detached, |sender| Request::Awaited {
             maker,
             sender,
             admitted: None,
         })));
-        let Admission { submission, verdict, .. } = self.admit(submit.job, &submit.options, caller, route);
+        let Admission { submission, verdict, .. } = self.admit(self.prepare(submit, caller, clock::now()), route);
         let place = match verdict {
             Ok(Some(place)) => place,
             Ok(None) => return,
-            Err(error) => return submission.refuse(error),
+            Err(error) => return submission.refuse(&self, error),
         };
         let waker = Waker::from(submission.clone());
         let mut request = submission.caller.0.lock();

@@ -5,17 +5,23 @@ mod bell;
 mod brief_lock;
 mod caller;
 mod courier;
+mod extras;
 mod keyed;
 mod mailed;
+mod running;
 mod submission;
+mod tokens;
 mod turn;
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
-use atomic_waker::AtomicWaker;
+use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub(crate) use self::admit::Admission;
 pub(crate) use self::bell::Bell;
 pub(crate) use self::caller::{Slot, SlotOwner};
 use self::courier::Courier;
@@ -23,20 +29,28 @@ pub(crate) use self::courier::RelayId;
 use self::keyed::Joiner;
 pub(crate) use self::mailed::{MakeReply, Unchanged};
 pub(crate) use self::turn::Turn;
-use crate::Error;
 use crate::clock;
+use crate::event::Announcer;
 use crate::ledger::KeyTable;
 use crate::queue::{Effect, Interruption, Look, Next, Place, Queue, SharedQueue};
 use crate::settings::Settings;
+use crate::wire::Peer;
+use crate::{Error, Event, JobId, RunningJob};
 
-/// A job of any type, as the queue holds it.
+/// A job of any type, as the queue holds it. `number` is its ticket's.
 pub(crate) trait Task: Any + Send + Sync {
     fn name(&self) -> &'static str;
+    fn id(&self, number: u64) -> JobId;
+    fn attempt(&self) -> u32;
     fn is_cancelled(&self) -> bool;
-    /// Runs the job, calls [`Turn::finish`] and delivers the outcome.
+    /// Runs a blocking job, ends its turn and delivers the outcome.
     fn run(self: Arc<Self>, state: &mut dyn Any, turn: &mut Turn<'_>);
-    /// Delivers `error` in place of the job's output.
-    fn fail(&self, engine: &Engine, error: Error);
+    /// The same for an async job.
+    fn host<'a>(self: Arc<Self>, state: &'a dyn Any, turn: Turn<'a>) -> LocalBoxFuture<'a, ()>;
+    /// The job is over: delivers `error` in place of its output.
+    fn fail(&self, engine: &Engine, number: u64, error: Error);
+    /// Tells the running job to stop, and delivers `error` without waiting for it.
+    fn interrupt(&self, engine: &Engine, number: u64, error: Error);
 }
 
 pub(crate) type SharedTask = Arc<dyn Task>;
@@ -58,35 +72,59 @@ impl Departure {
     }
 }
 
+/// Each pool has its own range of job numbers, so that ids differ across the process. The upper
+/// half of it is for keyed callers.
+const NUMBERS_PER_POOL: u64 = 1 << 46;
+
 pub(crate) struct Engine {
     pub(crate) settings: Settings,
     pub(crate) keys: KeyTable<Arc<dyn Joiner>>,
     queue: SharedQueue<dyn Task>,
-    /// One for each seat.
-    pub(crate) worker_wakers: Box<[AtomicWaker]>,
+    pub(crate) courier: Courier,
+    pub(crate) announcer: Announcer,
+    /// By seat.
+    worker_bells: Mutex<Vec<Arc<Bell>>>,
     pub(crate) scheduler_bell: Arc<Bell>,
     pub(crate) supervisor_bell: Arc<Bell>,
     pub(crate) ledger_bell: Arc<Bell>,
-    pub(crate) courier: Courier,
-    became_idle: Notify,
+    drained: Notify,
+    supplied_ids: Peer,
+    /// Submissions whose token has been cancelled, for the Scheduler to act on.
+    cancelled_by_token: Mutex<Vec<Place>>,
+    this: Weak<Engine>,
 }
 
 impl Engine {
-    pub(crate) fn new(settings: Settings) -> Self {
-        let max_workers = settings.max_workers();
-        // Even with a minimum of none, one worker starts, to prove that the factory works.
-        let queue = Queue::new(settings.queue, settings.min_workers.max(1), max_workers);
-        Engine {
-            keys: KeyTable::new(settings.ledger),
-            queue: SharedQueue::new(queue),
-            worker_wakers: (0..max_workers).map(|_| AtomicWaker::new()).collect(),
+    pub(crate) fn new(settings: Settings) -> Arc<Self> {
+        static POOLS: AtomicU64 = AtomicU64::new(0);
+        let first_number = POOLS.fetch_add(NUMBERS_PER_POOL, Ordering::Relaxed);
+        Arc::new_cyclic(|this| Engine {
+            keys: KeyTable::new(settings.ledger, first_number + NUMBERS_PER_POOL / 2),
+            queue: SharedQueue::new(Queue::new(&settings), first_number),
+            courier: Courier::default(),
+            announcer: Announcer::default(),
+            worker_bells: Mutex::default(),
             scheduler_bell: Arc::default(),
             supervisor_bell: Arc::default(),
             ledger_bell: Arc::default(),
-            courier: Courier::default(),
-            became_idle: Notify::new(),
+            drained: Notify::new(),
+            supplied_ids: Peer::new(),
+            cancelled_by_token: Mutex::default(),
+            this: this.clone(),
             settings,
-        }
+        })
+    }
+
+    pub(crate) fn shared(&self) -> Arc<Engine> {
+        self.this.upgrade().expect("an engine is only ever reached through its Arc")
+    }
+
+    /// What wakes the worker in `seat`.
+    pub(crate) fn worker_bell(&self, seat: usize) -> Arc<Bell> {
+        let mut bells = self.worker_bells.lock();
+        let len = bells.len().max(seat + 1);
+        bells.resize_with(len, Arc::default);
+        bells[seat].clone()
     }
 
     pub(crate) fn update<R>(&self, change: impl FnOnce(&mut Queue<SharedTask>) -> R) -> R {
@@ -106,25 +144,27 @@ impl Engine {
         value
     }
 
-    fn carry_out(&self, effects: Vec<Effect<SharedTask>>) {
+    fn carry_out(&self, mut effects: Vec<Effect<SharedTask>>) {
         // Signals first: the rest runs user code, which may be slow.
-        for effect in &effects {
-            match effect {
-                Effect::Wake(seat) => self.worker_wakers[*seat].wake(),
-                Effect::ResetTimer => self.scheduler_bell.ring(),
-                Effect::Supervise => self.supervisor_bell.ring(),
-                Effect::Fail(..) | Effect::Expire(_) | Effect::Idle => {}
-            }
-        }
+        effects.sort_by_key(|effect| !matches!(effect, Effect::Wake(_) | Effect::ResetTimer | Effect::Supervise));
         for effect in effects {
             match effect {
-                Effect::Fail(task, error) => task.fail(self, error),
+                Effect::Wake(seat) => self.worker_bell(seat).ring(),
+                Effect::ResetTimer => self.scheduler_bell.ring(),
+                Effect::Supervise => self.supervisor_bell.ring(),
+                Effect::Fail(job, error) => job.task.fail(self, job.number, error),
+                Effect::Interrupt(job, error) => job.task.interrupt(self, job.number, error),
                 Effect::Expire(caller) => self.leave_key(caller, Departure::TimedOut),
-                Effect::Idle => {
-                    self.became_idle.notify_waiters();
+                Effect::Announce(event) => self.announcer.announce(|| event),
+                Effect::Stuck(job, worker, started) => {
+                    let job = RunningJob::new(&job.task, job.number, worker, clock::now().since(started));
+                    tracing::warn!(pool = self.settings.name, job = job.name, id = %job.id, worker, age = ?job.age, "a job seems stuck");
+                    self.announcer.announce(|| Event::JobStuck(job));
+                }
+                Effect::Drained => {
+                    self.drained.notify_waiters();
                     self.supervisor_bell.ring();
                 }
-                Effect::Wake(_) | Effect::ResetTimer | Effect::Supervise => {}
             }
         }
     }
@@ -132,7 +172,7 @@ impl Engine {
     /// A caller stops waiting. Does nothing if its outcome is already decided.
     pub(crate) fn leave(&self, place: Place, departure: Departure) {
         match place {
-            Place::Job(ticket) => _ = self.update(|queue| queue.interrupt(ticket, departure.interruption())),
+            Place::Job(ticket) => self.update(|queue| queue.interrupt(ticket, departure.interruption())),
             Place::Key(caller) => self.leave_key(caller, departure),
         }
     }
@@ -141,11 +181,11 @@ impl Engine {
     pub(crate) async fn idle(&self) {
         // A loop, because the notice may be a late one from before the newest job.
         loop {
-            let became_idle = self.became_idle.notified();
+            let drained = self.drained.notified();
             if self.update(Queue::watch_idle) {
                 return;
             }
-            became_idle.await;
+            drained.await;
         }
     }
 

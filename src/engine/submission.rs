@@ -1,56 +1,110 @@
-//! One submission, from admission to its outcome: the one completion path.
+//! One submission, from admission to its outcome.
 
 use std::any::{Any, type_name};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::brief_lock::BriefLock;
+use futures_util::future::LocalBoxFuture;
 
-use super::caller::Caller;
+use super::brief_lock::BriefLock;
+use super::caller::{Answered, Caller};
 use super::courier::Wake;
+use super::extras::Extras;
 use super::keyed::HeldKey;
 use super::{Engine, Slot, SlotOwner, Task, Turn};
-use crate::contain::{contain, contain_and_log, discard};
+use crate::contain::{contain_and_log, discard};
 use crate::error::Outcome;
-use crate::prefetch::Spot;
-use crate::queue::Ending;
-use crate::{Error, Job, JobContext};
+use crate::queue::Needs;
+use crate::{DetachedOutput, Error, Event, Failure, Job, JobId, clock};
 
 /// The job, its cancellation flag and its caller, in one allocation.
 ///
-/// The job and the outcome are always taken out before the last reference goes, so dropping a
-/// submission runs no user code and is safe under any lock.
+/// Whoever holds a lock never holds the last reference to one.
 pub(crate) struct Submission<J: Job, C> {
-    job: BriefLock<Option<J>>,
+    pub(super) job: BriefLock<Option<J>>,
     cancelled: AtomicBool,
-    pub(super) key: Option<Box<HeldKey<J::Output>>>,
+    pub(super) extras: Option<Box<Extras<J>>>,
     pub(super) caller: C,
 }
 
 impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
-    pub(super) fn new(job: J, key: Option<Box<HeldKey<J::Output>>>, caller: C) -> Self {
-        Submission { job: BriefLock::new(Some(job)), cancelled: AtomicBool::new(false), key, caller }
+    #[inline(always)]
+    pub(super) fn new(job: J, extras: Option<Box<Extras<J>>>, caller: C) -> Self {
+        Submission { job: BriefLock::new(Some(job)), cancelled: AtomicBool::new(false), extras, caller }
     }
 
-    pub(crate) fn take_job(&self) -> Option<J> {
+    pub(super) fn take_job(&self) -> Option<J> {
         self.job.lock().take()
     }
 
-    /// Answers a submission that was not admitted.
-    pub(crate) fn refuse(&self, error: Error) {
-        discard(self.take_job());
-        self.answer(Err(error.widen()));
+    pub(super) fn key(&self) -> Option<&HeldKey<J::Output>> {
+        self.extras.as_ref()?.key.as_ref()
     }
 
-    pub(super) fn answer(&self, outcome: Outcome<J::Output, J::Error>) {
-        if let Some(wake) = self.deliver(outcome) {
+    pub(super) fn needs(&self) -> Option<&Needs> {
+        self.extras.as_ref()?.needs.as_ref()
+    }
+
+    /// `number` is the ticket's, if there is one.
+    fn job_id(&self, number: Option<u64>) -> Option<JobId> {
+        let supplied = self.extras.as_ref().and_then(|extras| extras.options.id.clone());
+        supplied.map(JobId::Supplied).or(self.key().map(|key| key.id.number).or(number).map(JobId::Generated))
+    }
+
+    /// Answers a submission that was not admitted.
+    pub(crate) fn refuse(&self, engine: &Engine, error: Error) {
+        discard(self.take_job());
+        self.answer(engine, None, Err(error.widen()));
+    }
+
+    pub(super) fn answer(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<J::Output, J::Error>) {
+        if let Some(wake) = self.deliver(engine, number, outcome) {
             wake.make();
         }
     }
 
+    /// The one way out for every outcome. Returns the wake that is left to be made.
     #[inline]
-    fn deliver(&self, outcome: Outcome<J::Output, J::Error>) -> Option<Wake> {
-        contain_and_log(|| self.caller.answer(outcome))?
+    pub(super) fn deliver(
+        &self,
+        engine: &Engine,
+        number: Option<u64>,
+        outcome: Outcome<J::Output, J::Error>,
+    ) -> Option<Wake> {
+        if let Some(extras) = &self.extras {
+            let held = extras.until_answered.lock().take();
+            drop(held);
+        }
+        match contain_and_log(|| self.caller.answer(outcome))? {
+            Answered::Wake(wake) => return Some(wake),
+            Answered::Unawaited(outcome) => self.report(engine, number, outcome),
+            Answered::Done => {}
+        }
+        None
+    }
+
+    fn report(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<J::Output, J::Error>) {
+        contain_and_log(|| {
+            let (name, outcome) = (type_name::<J>(), outcome.map_err(|error| Failure::from(&error)));
+            // Whoever cancelled it knows.
+            if let Some(failure) = outcome.as_ref().err().filter(|failure| failure.code != "cancelled") {
+                let _span = self.extras.as_ref().map(|extras| extras.options.span.enter());
+                let (pool, id) = (&engine.settings.name, self.job_id(number).map(tracing::field::display));
+                tracing::warn!(
+                    pool,
+                    job = name,
+                    id,
+                    code = failure.code,
+                    error = failure.message,
+                    "a detached job failed"
+                );
+            }
+            engine.announcer.announce(|| Event::Detached {
+                name,
+                id: self.job_id(number),
+                outcome: outcome.map(DetachedOutput::new),
+            });
+        });
     }
 }
 
@@ -59,54 +113,58 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
         type_name::<J>()
     }
 
+    fn id(&self, number: u64) -> JobId {
+        self.job_id(Some(number)).unwrap_or(JobId::Generated(number))
+    }
+
+    fn attempt(&self) -> u32 {
+        self.extras.as_ref().map_or(1, |extras| extras.attempts.load(Ordering::Relaxed))
+    }
+
     fn is_cancelled(&self) -> bool {
         self.cancelled.load(Ordering::Acquire)
     }
 
     fn run(self: Arc<Self>, state: &mut dyn Any, turn: &mut Turn<'_>) {
-        let state = state.downcast_mut().expect("a pool takes only jobs of its own state");
-        let job = self.take_job().expect("the queue hands a job out once");
-        let cx = JobContext::new(self, turn.seat);
-        let mut outcome = match contain(|| job.run(state, &cx)) {
-            Ok(result) => result.map_err(Error::Failed),
-            Err(message) => Err(Error::Panicked { message }),
-        };
-        // Lent to the context rather than cloned, which saves two atomic operations.
-        let this: Arc<Self> = Arc::downcast(cx.into_task()).expect("the context holds this submission");
-        let ending = match &outcome {
-            Ok(_) => Ending::Succeeded,
-            Err(Error::Panicked { message }) => Ending::Panicked(message),
-            Err(_) => Ending::Failed,
-        };
-        let prompt = this.key.is_none() && this.caller.takes_promptly();
-        if let Some(interruption) = turn.finish(ending, prompt) {
-            discard(std::mem::replace(&mut outcome, Err(interruption.error(true))));
-        }
-        if let Some(key) = &this.key {
-            key.settle(turn.engine, &outcome, turn.ended);
-        }
-        let (wake, spot) = (this.deliver(outcome), Spot::of(&this));
-        // First, so that the caller's thread frees what it allocated.
-        drop(this);
-        let woke_nobody = wake.is_none_or(|wake| turn.engine.courier.post(wake, spot));
-        turn.delivered_in_no_time = prompt && woke_nobody;
+        self.run_blocking(state.downcast_mut().expect("a pool takes only jobs of its own state"), turn);
     }
 
-    fn fail(&self, engine: &Engine, error: Error) {
-        if error.started() {
-            self.cancelled.store(true, Ordering::Release);
-        } else {
-            discard(self.take_job());
+    fn host<'a>(self: Arc<Self>, state: &'a dyn Any, turn: Turn<'a>) -> LocalBoxFuture<'a, ()> {
+        Box::pin(self.run_async(state.downcast_ref().expect("a pool takes only jobs of its own state"), turn))
+    }
+
+    fn fail(&self, engine: &Engine, number: u64, error: Error) {
+        discard(self.take_job());
+        let mut last_error = self.extras.as_ref().and_then(|extras| extras.last_error.lock().take());
+        // A job that has run must not be reported as one that never started.
+        let outcome = Err(last_error.take_if(|_| !error.started()).unwrap_or(error.widen()));
+        discard(last_error);
+        if let Some(key) = self.key() {
+            key.settle(engine, &outcome, clock::now());
         }
-        if let Some(key) = &self.key {
-            key.fail(engine, &error);
+        self.answer(engine, Some(number), outcome);
+    }
+
+    fn interrupt(&self, engine: &Engine, number: u64, error: Error) {
+        self.cancelled.store(true, Ordering::Release);
+        self.extras.iter().for_each(|extras| extras.on_cancel.wake());
+        if let Some(key) = self.key() {
+            key.interrupt(engine, &error);
         }
-        self.answer(Err(error.widen()));
+        self.answer(engine, Some(number), Err(error.widen()));
     }
 }
 
 impl<J: Job> SlotOwner<J::Output, J::Error> for Submission<J, Slot<J::Output, J::Error>> {
     fn slot(&self) -> &Slot<J::Output, J::Error> {
         &self.caller
+    }
+
+    fn id(&self, number: Option<u64>) -> Option<JobId> {
+        self.job_id(number)
+    }
+
+    fn report_unawaited(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<J::Output, J::Error>) {
+        self.report(engine, number, outcome);
     }
 }

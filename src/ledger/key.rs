@@ -25,6 +25,6 @@ impl KeyDigest {
 /// One submission under a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct KeyedCaller {
-    pub(super) number: u64,
+    pub(crate) number: u64,
     pub(super) key: KeyDigest,
 }

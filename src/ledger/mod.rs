@@ -98,14 +98,14 @@ pub(crate) struct KeyTable<C> {
 }
 
 impl<C> KeyTable<C> {
-    pub(crate) fn new(bounds: LedgerBounds) -> Self {
+    pub(crate) fn new(bounds: LedgerBounds, first_number: u64) -> Self {
         KeyTable {
             records: DashMap::default(),
             history: Mutex::new(History::new(bounds.bytes)),
             bounds,
             keys: AtomicUsize::new(0),
             joiners: AtomicUsize::new(0),
-            callers_numbered: AtomicU64::new(0),
+            callers_numbered: AtomicU64::new(first_number),
             duplicates_in_flight: AtomicU64::new(0),
             duplicates_settled: AtomicU64::new(0),
         }

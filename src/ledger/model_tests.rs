@@ -127,7 +127,7 @@ impl Model {
 }
 
 fn simulate(bounds: LedgerBounds, steps: Vec<Step>) {
-    let table = KeyTable::<()>::new(bounds);
+    let table = KeyTable::<()>::new(bounds, 0);
     let mut model = Model { bounds, flying: vec![], settled: vec![], duplicates: (0, 0) };
     let mut now = Time(0);
     // Callers who left or were refused stay here, so that stale steps are tried too.
@@ -197,7 +197,7 @@ proptest! {
 #[test]
 fn a_burst_expires_in_bounded_steps_and_gives_its_memory_back() {
     const KEYS: usize = 20_000;
-    let table = KeyTable::<()>::new(bounds(KEYS, usize::MAX, 0));
+    let table = KeyTable::<()>::new(bounds(KEYS, usize::MAX, 0), 0);
     for key in 0..KEYS {
         let id = table.new_caller(KeyDigest::of(&key.to_le_bytes()));
         table.claim(Waiter { id, deadline: Time::NEVER, caller: () }, Fingerprint(0), Time(0), |_| Ok(TICKET)).unwrap();

@@ -1,23 +1,26 @@
 //! Every rule about who is admitted to the queue.
 
-use super::{Duty, Entry, Phase, Place, Queue, Terms};
+use super::lanes::Lane;
+use super::{Duty, Entry, Needs, Owner, Phase, Queue, Terms};
 use crate::clock::Time;
 use crate::error::Code;
 use crate::{Error, Overflow};
 
 /// How a submission arrived.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Route {
     /// Its caller awaits the outcome, and so can wait for room.
     pub(crate) can_wait: bool,
     /// It came through the Scheduler's mailbox.
     pub(crate) mailed: bool,
+    /// It replaces the work that stopping the press has cancelled.
+    pub(crate) is_replacement: bool,
 }
 
 /// Admissions decided in advance, so that submitters need not take the queue's lock.
 ///
-/// A job within it would be accepted, would run after every job now waiting, and needs no
-/// worker woken and no timer reset.
+/// A plain job within it would be accepted, would run after every job now waiting, and needs no
+/// worker woken, no timer reset and no event sent.
 #[derive(Default)]
 pub(super) struct Allowance {
     jobs: usize,
@@ -44,10 +47,40 @@ impl Allowance {
     }
 }
 
+/// A job at the door.
+#[derive(Clone, Copy)]
+struct Newcomer {
+    terms: Terms,
+    needs: Needs,
+    is_held: bool,
+}
+
 impl<T: Clone> Queue<T> {
-    pub(super) fn offer(&mut self, entry: Entry<T>, route: Route) -> Result<(), Error> {
-        let verdict = self.check(&entry.terms, route).and_then(|()| self.find_room(entry, route));
+    pub(super) fn offer(&mut self, entry: Entry<T>, needs: Needs, route: Route) -> Result<(), Error> {
+        let verdict = self.check(&entry.terms, route).and_then(|()| {
+            let newcomer = Newcomer {
+                terms: entry.terms,
+                needs: self.aim(needs)?,
+                is_held: needs.not_before.is_some() || self.is_in_chain(&needs),
+            };
+            let has_room = self.find_room(&newcomer, route)?;
+            self.add_timeout(&entry.terms);
+            self.note(entry.terms.ticket, newcomer.needs);
+            if has_room {
+                self.shelve(entry)
+            } else {
+                self.waiters.push(entry)
+            }
+            Ok(())
+        });
         verdict.inspect_err(|error| self.count_refusal(error.kind()))
+    }
+
+    /// For a job that an allowance has covered.
+    #[inline(always)]
+    pub(super) fn accept_plain(&mut self, entry: Entry<T>) {
+        self.add_timeout(&entry.terms);
+        self.lanes.shared.ready.push_newest(entry);
     }
 
     pub(super) fn count_refusal(&mut self, code: Code) {
@@ -58,11 +91,14 @@ impl<T: Clone> Queue<T> {
         if self.phase > if route.mailed { Phase::Closing } else { Phase::Open } {
             return Err(Error::Closed { started: false });
         }
+        if self.presses_stopped > 0 && !route.is_replacement {
+            return Err(Error::Cancelled { started: false });
+        }
         if let Some(cause) = &self.outage {
             return Err(Error::Unavailable { cause: cause.clone() });
         }
-        if terms.weight > self.bounds.bytes {
-            let cause = format!("the job weighs {} bytes, and queue_bytes is {}", terms.weight, self.bounds.bytes);
+        if terms.weight > self.settings.bytes {
+            let cause = format!("the job weighs {} bytes, and queue_bytes is {}", terms.weight, self.settings.bytes);
             return Err(Error::TooLarge { cause });
         }
         if terms.deadline <= terms.submitted {
@@ -71,88 +107,154 @@ impl<T: Clone> Queue<T> {
         Ok(())
     }
 
-    fn find_room(&mut self, entry: Entry<T>, route: Route) -> Result<(), Error> {
-        let terms = entry.terms;
-        if !self.waiters.is_empty() || !self.fits(&terms) {
-            match self.bounds.overflow {
-                Overflow::Wait if route.can_wait && self.can_hold_waiter(&terms) => {
-                    self.add_deadline(terms.deadline, Place::Job(terms.ticket));
-                    self.waiters.push(entry);
-                    return Ok(());
-                }
-                // With no capacity, whatever waits has been promised a worker.
-                Overflow::DropOldest if self.bounds.jobs > 0 => self.evict_for(&terms, |queue| queue.ready.oldest()),
-                Overflow::DropLowestPriority if self.bounds.jobs > 0 && self.outranks_enough(&terms) => {
-                    self.evict_for(&terms, |queue| queue.ready.last());
-                }
-                _ => return Err(Error::QueueFull),
+    /// Checks the worker that a job is aimed at, if any.
+    fn aim(&self, needs: Needs) -> Result<Needs, Error> {
+        let Owner::Worker(worker) = needs.owner else { return Ok(needs) };
+        let refusal = match self.crew.seats().get(worker).filter(|seat| seat.is_addressable()) {
+            None => Error::NoSuchWorker { worker },
+            // An idle worker is about to take one of them.
+            Some(seat) if self.waiting_for(worker) + seat.runs().len().min(1) > self.settings.jobs_per_worker => {
+                Error::QueueFull
             }
-        }
-        self.accept(entry);
-        Ok(())
+            Some(_) => return Ok(needs),
+        };
+        if needs.owner_is_preference { Ok(Needs { owner: Owner::Shared, ..needs }) } else { Err(refusal) }
     }
 
-    #[inline(always)]
-    pub(super) fn accept(&mut self, entry: Entry<T>) {
-        self.add_deadline(entry.terms.deadline, Place::Job(entry.terms.ticket));
-        self.ready.push(entry);
+    /// Makes room as the overflow policy says. `Ok(false)` means that the job may wait for it.
+    fn find_room(&mut self, newcomer: &Newcomer, route: Route) -> Result<bool, Error> {
+        // If it passed an earlier job with its ordering key, it could take the room that one needs.
+        let may_pass_waiters = self.waiters.is_empty() || !self.is_in_chain(&newcomer.needs);
+        if let Owner::Worker(_) = newcomer.needs.owner {
+            return if may_pass_waiters && self.shortfall(newcomer).1 == 0 { Ok(true) } else { Err(Error::QueueFull) };
+        }
+        if self.waiters.is_empty() && self.fits(newcomer)
+            || may_pass_waiters && self.evict_from_larger_tenants(newcomer)
+        {
+            return Ok(true);
+        }
+        let priority = i64::from(newcomer.terms.ticket.priority);
+        let overflow = self.settings.overflow;
+        match overflow {
+            Overflow::Wait if route.can_wait && self.can_hold_waiter(newcomer) => Ok(false),
+            Overflow::DropOldest if self.evict_from_own_lane(newcomer, i64::MAX, Lane::oldest) => Ok(true),
+            Overflow::DropLowestPriority if self.evict_from_own_lane(newcomer, priority, Lane::last) => Ok(true),
+            _ => Err(Error::QueueFull),
+        }
     }
 
     /// A job that a free worker is about to take uses none of the capacity. So what a burst
     /// admits does not depend on how fast workers wake, and capacity 0 means "run now".
-    fn job_limit(&self) -> usize {
-        self.bounds.jobs.saturating_add(self.crew.free_seats())
+    fn free_seats(&self, for_async: bool) -> usize {
+        let seats = self.crew.room(self.staffing.ceiling(), for_async.then_some(self.settings.async_jobs_per_worker));
+        seats.min(self.throttle.room(self.crew.running()))
     }
 
     /// The jobs and bytes that must leave before this one fits.
-    fn shortfall(&self, terms: &Terms) -> (usize, u128) {
-        let weight = self.ready.weight() + terms.weight as u128;
-        ((self.ready.len() + 1).saturating_sub(self.job_limit()), weight.saturating_sub(self.bounds.bytes as u128))
+    fn shortfall(&self, newcomer: &Newcomer) -> (usize, u128) {
+        let (waiting, free_seats) = (self.lanes.for_anyone(), self.free_seats(newcomer.needs.is_async));
+        let jobs = match waiting.ready.checked_sub(free_seats) {
+            None if !newcomer.is_held => 0,
+            unseated => (waiting.held + unseated.unwrap_or(0) + 1).saturating_sub(self.settings.jobs),
+        };
+        (jobs, (self.lanes.all().weight + newcomer.terms.weight as u128).saturating_sub(self.settings.bytes as u128))
     }
 
-    fn fits(&self, terms: &Terms) -> bool {
-        self.shortfall(terms) == (0, 0)
+    fn fits(&self, newcomer: &Newcomer) -> bool {
+        self.shortfall(newcomer) == (0, 0)
     }
 
-    fn outranks_enough(&self, terms: &Terms) -> bool {
-        let (jobs, weight) = self.shortfall(terms);
-        self.ready.has_below(terms.ticket.priority, jobs, weight)
-    }
-
-    fn evict_for(&mut self, newcomer: &Terms, victim: impl Fn(&mut Self) -> Option<Terms>) {
-        while !self.fits(newcomer)
-            && let Some(terms) = victim(self)
-        {
-            self.withdraw(terms.ticket, Error::Evicted);
+    /// A tenant may fill the queue while it is alone, and gives way to those who have less.
+    /// Says whether that made room.
+    fn evict_from_larger_tenants(&mut self, newcomer: &Newcomer) -> bool {
+        let own = self.lanes.size_of(newcomer.needs.owner);
+        let mut has_evicted = false;
+        while self.settings.jobs > 0 && !self.fits(newcomer) {
+            let by_weight = self.shortfall(newcomer).0 == 0;
+            let own_share = if by_weight { own.weight + newcomer.terms.weight as u128 } else { own.jobs() as u128 + 1 };
+            let (share, tenant) = self.lanes.largest(by_weight);
+            let Some(victim) = (share > own_share).then(|| self.lanes.edit(tenant, Lane::last)).flatten() else {
+                break;
+            };
+            has_evicted = self.fail_waiting(victim.ticket, Error::Evicted);
         }
+        has_evicted && self.fits(newcomer)
     }
 
-    fn can_hold_waiter(&self, terms: &Terms) -> bool {
-        self.waiters.len() < self.bounds.waiters
-            && self.waiters.weight() + terms.weight as u128 <= self.bounds.bytes as u128
+    /// Evicts jobs below `priority`, but only if there are enough of them. Says whether there were.
+    fn evict_from_own_lane(
+        &mut self,
+        newcomer: &Newcomer,
+        priority: i64,
+        victim: fn(&mut Lane<T>) -> Option<Terms>,
+    ) -> bool {
+        let (mut jobs, mut weight) = self.shortfall(newcomer);
+        let owner = newcomer.needs.owner;
+        // With no capacity, whatever waits has been promised a worker.
+        let has_enough = self.settings.jobs > 0
+            && self.lanes.edit(owner, |lane| {
+                lane.ready.sizes_below(priority).chain(lane.held.sizes_below(priority)).any(|level| {
+                    (jobs, weight) = (jobs.saturating_sub(level.0), weight.saturating_sub(level.1));
+                    (jobs, weight) == (0, 0)
+                })
+            });
+        while has_enough
+            && !self.fits(newcomer)
+            && let Some(terms) =
+                self.lanes.edit(owner, victim).filter(|terms| i64::from(terms.ticket.priority) < priority)
+        {
+            self.fail_waiting(terms.ticket, Error::Evicted);
+        }
+        self.fits(newcomer)
+    }
+
+    /// A delayed job may not wait for room: it would keep those behind it from idle workers.
+    fn can_hold_waiter(&self, Newcomer { terms, needs, .. }: &Newcomer) -> bool {
+        needs.not_before.is_none()
+            && self.waiters.len() < self.settings.waiters
+            && self.waiters.weight() + terms.weight as u128 <= self.settings.bytes as u128
     }
 
     pub(super) fn promote_waiters(&mut self) {
-        while self.waiters.front().is_some_and(|terms| self.fits(terms))
+        while let Some(&terms) = self.waiters.front()
+            && self.fits(&Newcomer { terms, needs: self.needs_of(terms.ticket), is_held: self.is_held(terms.ticket) })
             && let Some(entry) = self.waiters.pop()
         {
-            self.ready.push(entry);
+            self.shelve(entry);
         }
     }
 
-    pub(super) fn allowance(&self) -> Allowance {
-        let nobody_to_call = self.crew.count(Duty::Parked) + self.crew.count(Duty::Vacant) == 0;
-        let will_be_seen = nobody_to_call || self.crew.count(Duty::Searching) > 0 || self.is_covered();
-        if !will_be_seen || self.phase != Phase::Open || self.outage.is_some() || !self.waiters.is_empty() {
+    /// The plain jobs that would be accepted as things stand.
+    pub(super) fn room_for_plain_jobs(&self) -> Allowance {
+        if self.phase != Phase::Open || self.outage.is_some() || self.presses_stopped > 0 || !self.is_plain() {
             return Allowance::default();
         }
         Allowance {
-            jobs: self.job_limit().saturating_sub(self.ready.len()),
-            bytes: self.bounds.bytes - self.waiting_bytes(),
-            top_priority: self.ready.last().map_or(i32::MAX, |terms| terms.ticket.priority),
+            jobs: self
+                .settings
+                .jobs
+                .saturating_add(self.free_seats(false))
+                .saturating_sub(self.lanes.shared.ready.len()),
+            bytes: self.settings.bytes.saturating_sub(self.waiting_bytes()),
+            top_priority: i32::MAX,
+            ..Allowance::default()
+        }
+    }
+
+    /// Those of them that could also stay in the intake until the next update.
+    pub(super) fn allowance(&self) -> Allowance {
+        let nobody_to_call = self.crew.count(Duty::Parked) == 0 && !self.can_grow();
+        if !(nobody_to_call || self.crew.count(Duty::Searching) > 0 || self.is_covered()) {
+            return Allowance::default();
+        }
+        let (room, ready) = (self.room_for_plain_jobs(), &self.lanes.shared.ready);
+        let below_high = self.settings.high_threshold.saturating_sub(ready.len() + 1);
+        Allowance {
+            jobs: if self.watch.is_queue_high { room.jobs } else { room.jobs.min(below_high) },
+            bytes: room.bytes,
+            top_priority: ready.last().map_or(i32::MAX, |terms| terms.ticket.priority),
             earliest_deadline: self.deadlines.timer(),
-            is_imminent: self.is_covered()
-                || self.ready.is_empty() && self.crew.has_spinner() && self.pace.lead().is_some(),
+            is_imminent: self.is_covered() || ready.is_empty() && self.crew.has_spinner() && self.pace.lead().is_some(),
         }
     }
 }

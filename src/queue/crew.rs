@@ -1,95 +1,59 @@
-//! What each worker is doing. A seat is a worker's place in the pool, and outlives its restarts.
+//! Every seat, with running totals of what their workers are doing.
 
-use super::Interruption;
-use super::fifo::Ticket;
+use std::ops::{Index, IndexMut};
+
+use super::seat::{DUTIES, Duty, Run, Seat};
 use super::tally::Runs;
 use crate::clock::Time;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Duty {
-    /// No worker, and none wanted.
-    Vacant,
-    /// A worker is wanted here, or is building its state.
-    Starting,
-    /// A worker is wanted here, but starts are failing.
-    BackingOff,
-    /// Running a job or delivering its outcome, for who knows how long.
-    Busy,
-    /// Awake, and bound to look at the queue before doing anything slow.
-    Searching,
-    /// Napping while another leads, and bound to look at the queue when the nap ends.
-    StandingBy,
-    /// Asleep until it is woken.
-    Parked,
-    /// Has panicked or is being recycled, and is replaced once it has dropped its state.
-    Spent,
-    /// Takes no more jobs, and is not replaced.
-    Retiring,
-}
-
-const DUTIES: usize = Duty::Retiring as usize + 1;
-
-pub(crate) struct Run<T> {
-    pub(crate) task: T,
-    pub(crate) ticket: Ticket,
-    pub(crate) started: Time,
-    pub(super) deadline: Time,
-    pub(super) interruption: Option<Interruption>,
-}
-
-#[repr(align(128))]
-pub(crate) struct Seat<T> {
-    duty: Duty,
-    run: Option<Run<T>>,
-    parked_since: Time,
-    runs: Runs,
-    pub(crate) restarts: u64,
-    pub(crate) last_failure: Option<(Time, String)>,
-}
-
-impl<T> Seat<T> {
-    pub(crate) fn duty(&self) -> Duty {
-        self.duty
-    }
-
-    pub(crate) fn run(&self) -> Option<&Run<T>> {
-        self.run.as_ref()
-    }
-}
 
 pub(crate) struct Crew<T> {
     seats: Vec<Seat<T>>,
     /// How many seats have each duty.
     counts: [usize; DUTIES],
     running: usize,
+    /// Seats with a job.
+    occupied: usize,
+    /// The same two counts, of async jobs alone.
+    running_async: usize,
+    occupied_async: usize,
+    retiring: usize,
     /// Woken from the top, so that the same few stay warm and the rest can retire.
     parked: Vec<usize>,
     /// The one searcher that may spin.
     spinner: Option<usize>,
 }
 
-impl<T> Crew<T> {
-    pub(super) fn new(initial: usize, max: usize) -> Self {
-        let seat = |_| Seat {
-            duty: Duty::Vacant,
-            run: None,
-            parked_since: Time::NEVER,
-            runs: Runs::default(),
-            restarts: 0,
-            last_failure: None,
-        };
-        let mut crew = Crew {
-            seats: (0..max).map(seat).collect(),
+impl<T> Default for Crew<T> {
+    fn default() -> Self {
+        Crew {
+            seats: Vec::new(),
             counts: [0; DUTIES],
             running: 0,
+            occupied: 0,
+            running_async: 0,
+            occupied_async: 0,
+            retiring: 0,
             parked: Vec::new(),
             spinner: None,
-        };
-        crew.counts[Duty::Vacant as usize] = max;
-        (0..initial).for_each(|seat| crew.assign(seat, Duty::Starting));
-        crew
+        }
     }
+}
 
+impl<T> Index<usize> for Crew<T> {
+    type Output = Seat<T>;
+
+    fn index(&self, seat: usize) -> &Seat<T> {
+        &self.seats[seat]
+    }
+}
+
+impl<T> IndexMut<usize> for Crew<T> {
+    fn index_mut(&mut self, seat: usize) -> &mut Seat<T> {
+        &mut self.seats[seat]
+    }
+}
+
+impl<T> Crew<T> {
     pub(crate) fn seats(&self) -> &[Seat<T>] {
         &self.seats
     }
@@ -98,38 +62,82 @@ impl<T> Crew<T> {
         self.counts[duty as usize]
     }
 
+    pub(super) fn count_any(&self, duties: &[Duty]) -> usize {
+        duties.iter().map(|&duty| self.count(duty)).sum()
+    }
+
     /// Workers that have built their state and take jobs.
     pub(crate) fn ready(&self) -> usize {
-        self.count(Duty::Busy) + self.count(Duty::Searching) + self.count(Duty::StandingBy) + self.count(Duty::Parked)
+        self.count_any(&[Duty::Busy, Duty::Searching, Duty::StandingBy, Duty::Hosting, Duty::Parked])
+    }
+
+    pub(super) fn staffed(&self) -> usize {
+        self.seats.len() - self.count(Duty::Vacant)
+    }
+
+    /// The pool's size: staffed seats that are not retiring.
+    pub(crate) fn size(&self) -> usize {
+        self.staffed() - self.retiring
+    }
+
+    /// A retiring worker takes only the jobs aimed at it, unless no other is staying: those jobs
+    /// may be waiting for anyone's, by an ordering key, and its seat may be the only one.
+    pub(super) fn takes_own_jobs_only(&self, seat: usize) -> bool {
+        self.seats[seat].is_retiring && self.size() > 0
     }
 
     pub(crate) fn running(&self) -> usize {
         self.running
     }
 
-    /// How many more jobs could start without waiting for another to end.
-    pub(super) fn free_seats(&self) -> usize {
-        self.seats.len() - self.running - self.count(Duty::BackingOff)
+    /// How many more jobs could start without waiting for another to end, with `most` workers
+    /// that each take `jobs_per_worker` of them.
+    pub(super) fn room(&self, most: usize, jobs_per_worker: Option<usize>) -> usize {
+        let empty_seats = most.saturating_sub(self.occupied + self.count(Duty::BackingOff));
+        jobs_per_worker
+            .map_or(empty_seats, |each| (empty_seats + self.occupied_async).saturating_mul(each) - self.running_async)
     }
 
     pub(crate) fn with_duty(&self, duty: Duty) -> impl Iterator<Item = usize> {
         (0..self.seats.len()).filter(move |&seat| self.seats[seat].duty == duty)
     }
 
+    /// Asks for a worker in the first vacant seat.
+    pub(super) fn hire(&mut self) -> usize {
+        if self.count(Duty::Vacant) == 0 {
+            self.seats.push(Seat::vacant());
+            self.counts[Duty::Vacant as usize] += 1;
+        }
+        let seat = self.with_duty(Duty::Vacant).next().expect("a seat is vacant");
+        self.assign(seat, Duty::Starting);
+        seat
+    }
+
+    pub(super) fn set_retiring(&mut self, seat: usize, is_retiring: bool) {
+        let was_retiring = std::mem::replace(&mut self.seats[seat].is_retiring, is_retiring);
+        self.retiring = self.retiring + usize::from(is_retiring) - usize::from(was_retiring);
+    }
+
     #[inline]
     pub(super) fn assign(&mut self, seat: usize, duty: Duty) {
         let before = std::mem::replace(&mut self.seats[seat].duty, duty);
-        if before == duty {
-            return;
+        if before != duty {
+            self.recount(seat, before, duty);
         }
+    }
+
+    fn recount(&mut self, seat: usize, before: Duty, after: Duty) {
         self.counts[before as usize] -= 1;
-        self.counts[duty as usize] += 1;
+        self.counts[after as usize] += 1;
         if self.spinner == Some(seat) {
             self.spinner = None;
         }
         if before == Duty::Parked {
             let position = self.parked.iter().rposition(|&parked| parked == seat);
             self.parked.remove(position.expect("a parked seat is on the stack"));
+        }
+        if after == Duty::Vacant {
+            self.set_retiring(seat, false);
         }
     }
 
@@ -141,15 +149,9 @@ impl<T> Crew<T> {
         }
     }
 
-    /// Makes the latest sleeper a searcher. Whoever calls this must wake it.
-    pub(super) fn rouse(&mut self) -> Option<usize> {
-        let seat = *self.parked.last()?;
-        self.assign(seat, Duty::Searching);
-        Some(seat)
-    }
-
-    pub(super) fn longest_parked(&self) -> Option<(usize, Time)> {
-        self.parked.first().map(|&seat| (seat, self.seats[seat].parked_since))
+    /// From the longest asleep to the latest.
+    pub(super) fn parked(&self) -> impl DoubleEndedIterator<Item = usize> {
+        self.parked.iter().copied()
     }
 
     pub(super) fn has_spinner(&self) -> bool {
@@ -161,34 +163,48 @@ impl<T> Crew<T> {
     }
 
     #[inline(always)]
-    pub(super) fn begin(&mut self, seat: usize, run: Run<T>) {
+    pub(super) fn begin(&mut self, seat: usize, run: Run<T>, is_async: bool) {
         self.assign(seat, Duty::Busy);
-        self.seats[seat].run = Some(run);
+        let seat = &mut self.seats[seat];
+        if seat.runs.is_empty() {
+            (seat.runs_are_async, seat.busy_since) = (is_async, run.started);
+            self.occupied += 1;
+            self.occupied_async += usize::from(is_async);
+        }
+        seat.last_active = Some(run.started);
+        seat.runs.push(run);
+        seat.jobs_before_recycling -= 1;
+        seat.is_spent |= seat.jobs_before_recycling == 0;
         self.running += 1;
+        self.running_async += usize::from(is_async);
     }
 
     #[inline(always)]
-    pub(super) fn end(&mut self, seat: usize) -> Option<Run<T>> {
-        let run = self.seats[seat].run.take()?;
+    pub(super) fn end(&mut self, seat: usize, number: u64, now: Time) -> Option<Run<T>> {
+        self.assign(seat, Duty::Busy);
+        let seat = &mut self.seats[seat];
+        let run = seat.runs.swap_remove(seat.runs.iter().position(|run| run.terms.ticket.number == number)?);
+        seat.last_active = Some(now);
         self.running -= 1;
+        self.running_async -= usize::from(seat.runs_are_async);
+        if seat.runs.is_empty() {
+            seat.busy_nanos += now.nanos_since(seat.busy_since);
+            self.occupied -= 1;
+            self.occupied_async -= usize::from(seat.runs_are_async);
+        }
         Some(run)
     }
 
-    #[inline]
-    pub(super) fn counts_of(&mut self, seat: usize) -> &mut Runs {
-        &mut self.seats[seat].runs
+    pub(crate) fn runs(&self) -> impl Iterator<Item = &Run<T>> {
+        self.seats.iter().flat_map(|seat| &seat.runs)
     }
 
-    pub(crate) fn all_runs(&self) -> Runs {
-        self.seats.iter().map(|seat| &seat.runs).fold(Runs::default(), Runs::plus)
+    /// Each with its seat.
+    pub(super) fn runs_mut(&mut self) -> impl Iterator<Item = (usize, &mut Run<T>)> {
+        self.seats.iter_mut().enumerate().flat_map(|(id, seat)| seat.runs.iter_mut().map(move |run| (id, run)))
     }
 
-    pub(super) fn runs_mut(&mut self) -> impl Iterator<Item = &mut Run<T>> {
-        self.seats.iter_mut().filter_map(|seat| seat.run.as_mut())
-    }
-
-    pub(super) fn record_failure(&mut self, seat: usize, cause: String, now: Time) {
-        self.seats[seat].restarts += 1;
-        self.seats[seat].last_failure = Some((now, cause));
+    pub(crate) fn all_counts(&self) -> Runs {
+        self.seats.iter().map(|seat| &seat.counts).fold(Runs::default(), Runs::plus)
     }
 }

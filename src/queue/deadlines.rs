@@ -1,12 +1,21 @@
-//! Every deadline in the pool, behind one timer.
+//! Every deadline, delay and retry in the pool, behind one timer.
 
 use std::collections::BTreeSet;
 
-use super::{Effect, Interruption, Place, Queue};
+use super::{Effect, Interruption, Place, Queue, Terms, Ticket};
 use crate::clock::Time;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Due {
+    Timeout(Place),
+    /// A delay or a backoff ends.
+    Release(Ticket),
+    /// The rate limit lets another job start.
+    Refill,
+}
+
 pub(super) struct Deadlines {
-    pending: BTreeSet<(Time, Place)>,
+    pending: BTreeSet<(Time, Due)>,
     /// When the Scheduler will next look: never after the first deadline. It is left alone when
     /// jobs end, so a stream of jobs with one timeout wakes the Scheduler once per timeout.
     timer: Time,
@@ -29,28 +38,38 @@ impl Deadlines {
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, deadline: Time, place: Place) {
-        if deadline != Time::NEVER {
-            self.pending.remove(&(deadline, place));
+    pub(super) fn remove(&mut self, time: Time, due: Due) {
+        if time != Time::NEVER {
+            self.pending.remove(&(time, due));
         }
+    }
+
+    #[inline]
+    pub(super) fn remove_timeout(&mut self, deadline: Time, ticket: Ticket) {
+        self.remove(deadline, Due::Timeout(Place::Job(ticket)));
     }
 }
 
 impl<T: Clone> Queue<T> {
     #[inline]
-    pub(crate) fn add_deadline(&mut self, deadline: Time, place: Place) {
-        if deadline == Time::NEVER {
+    pub(crate) fn add_due(&mut self, time: Time, due: Due) {
+        if time == Time::NEVER {
             return;
         }
-        self.deadlines.pending.insert((deadline, place));
-        if deadline < self.deadlines.timer {
-            self.deadlines.timer = deadline;
+        self.deadlines.pending.insert((time, due));
+        if time < self.deadlines.timer {
+            self.deadlines.timer = time;
             self.effects.push(Effect::ResetTimer);
         }
     }
 
-    pub(crate) fn remove_deadline(&mut self, deadline: Time, place: Place) {
-        self.deadlines.remove(deadline, place);
+    #[inline]
+    pub(super) fn add_timeout(&mut self, terms: &Terms) {
+        self.add_due(terms.deadline, Due::Timeout(Place::Job(terms.ticket)));
+    }
+
+    pub(crate) fn remove_due(&mut self, time: Time, due: Due) {
+        self.deadlines.remove(time, due);
     }
 
     /// The timer has fired. Returns when it must fire next.
@@ -66,11 +85,16 @@ impl<T: Clone> Queue<T> {
     /// A keyed caller's deadline stays until that caller has left, which takes its key's lock.
     /// Until then no worker starts a job, in case it is the one that was waiting for that caller.
     pub(super) fn expire(&mut self, now: Time) {
-        let due: Vec<_> = self.deadlines.pending.iter().take_while(|(deadline, _)| *deadline <= now).copied().collect();
-        for (_, place) in due {
-            match place {
-                Place::Job(ticket) => _ = self.interrupt(ticket, Interruption::Timeout),
-                Place::Key(caller) => self.effects.push(Effect::Expire(caller)),
+        self.throttle.advance(now);
+        let passed: Vec<_> = self.deadlines.pending.iter().take_while(|(time, _)| *time <= now).copied().collect();
+        for (time, due) in passed {
+            match due {
+                Due::Timeout(Place::Key(caller)) => self.effects.push(Effect::Expire(caller)),
+                // Gone with its job, earlier in this loop.
+                _ if !self.deadlines.pending.remove(&(time, due)) => {}
+                Due::Timeout(Place::Job(ticket)) => self.interrupt(ticket, Interruption::Timeout),
+                Due::Release(ticket) => self.release(ticket),
+                Due::Refill => {}
             }
         }
     }

@@ -1,18 +1,33 @@
-//! Handing jobs to workers, and deciding which workers are awake.
+//! Handing jobs to workers, and taking their ends.
 
 use std::ops::Range;
 
-use super::crew::Run;
-use super::{Duty, Effect, Entry, Interruption, Phase, Place, Queue};
+use super::{Due, Duty, Entry, Interruption, Needs, Numbered, Owner, Place, Queue, Run};
 use crate::clock::Time;
 use crate::error::Code;
+use crate::policy::Sample;
 
-/// How a job's run ended.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Ending<'a> {
-    Succeeded,
-    Failed,
-    Panicked(&'a str),
+/// How one run of a job ended.
+#[derive(Clone, Debug)]
+pub(crate) struct Ending<'a> {
+    pub(crate) number: u64,
+    pub(crate) ran: Range<Time>,
+    pub(crate) failure: Option<Code>,
+    /// A panic's message, which costs the worker its state.
+    pub(crate) panic: Option<&'a str>,
+    /// When to try again, if the job has failed and may.
+    pub(crate) retry_at: Option<Time>,
+}
+
+/// What becomes of a job whose run has ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Finished {
+    /// The run's result is its outcome.
+    AsItRan,
+    /// This came first, and is its outcome.
+    Interrupted(Interruption),
+    /// It is back in the queue, for another attempt.
+    NotYet,
 }
 
 /// Which look for a job this is, since the worker's last job or sleep.
@@ -26,7 +41,9 @@ pub(crate) enum Look {
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Next<T> {
-    Run(T),
+    Run(Numbered<T>),
+    /// Add this async job to those in flight, and ask again.
+    Host(Numbered<T>),
     /// Ask again at once.
     Retry,
     /// Watch for arrivals for a moment, then ask again.
@@ -37,8 +54,10 @@ pub(crate) enum Next<T> {
     LastLook,
     /// Sleep for a moment, then ask again.
     Nap,
-    /// Sleep until woken.
+    /// Sleep until woken, or until an async job ends.
     Park,
+    /// Drop the state and end the thread.
+    Leave,
 }
 
 impl<T: Clone> Queue<T> {
@@ -46,47 +65,32 @@ impl<T: Clone> Queue<T> {
     /// for no effects.
     #[inline(always)]
     pub(super) fn can_continue(&self, seat: usize, now: Time) -> bool {
-        self.crew.seats()[seat].duty() == Duty::Busy
-            && !self.ready.is_empty()
-            && self.waiters.is_empty()
+        self.goes_on_plainly(seat)
+            && !self.lanes.shared.ready.is_empty()
             && now < self.deadlines.earliest()
+            && !self.shedding.is_on(now)
             && !self.yields_to_lead(seat, now)
     }
 
-    /// Whether the worker has caught up with brisk jobs. If it took each one as it arrived, it
-    /// and the submitter would spend their time passing cache lines back and forth.
-    #[inline]
-    pub(super) fn should_gather(&self, seat: usize) -> bool {
-        self.ready.is_empty() && self.crew.seats()[seat].duty() == Duty::Busy && self.is_covered()
-    }
-
-    /// The worker that is getting through brisk jobs by itself, if there is one.
-    #[inline]
-    fn active_lead(&self) -> Option<usize> {
-        self.pace.lead().filter(|&lead| match self.crew.seats()[lead].duty() {
-            // A second running job is a long one, which has held up an earlier lead.
-            Duty::Busy | Duty::Searching => self.crew.running() <= 1,
-            _ => false,
-        })
-    }
-
-    #[inline]
-    fn yields_to_lead(&self, seat: usize, now: Time) -> bool {
-        self.active_lead().is_some_and(|lead| lead != seat) && !self.pace.is_held_up(now)
-    }
-
-    /// Whether a lead and its standby will see to every job, so that nobody else is needed.
-    pub(super) fn is_covered(&self) -> bool {
-        self.crew.count(Duty::StandingBy) > 0 && self.active_lead().is_some()
+    #[inline(always)]
+    pub(super) fn goes_on_plainly(&self, seat: usize) -> bool {
+        let seat = &self.crew[seat];
+        seat.duty == Duty::Busy && !seat.is_spent && !seat.is_retiring && self.is_plain()
     }
 
     pub(super) fn take(&mut self, seat: usize, now: Time, look: Look) -> Next<T> {
-        if self.crew.seats()[seat].duty() == Duty::Retiring {
-            return Next::Park;
-        }
         // However late the timer is, an expired job must not start.
         if self.deadlines.earliest() <= now {
             self.expire(now);
+            self.crew.assign(seat, Duty::Busy);
+            return Next::Retry;
+        }
+        self.throttle.advance(now);
+        if self.is_done(seat) {
+            self.crew.assign(seat, Duty::Leaving);
+            return Next::Leave;
+        }
+        if self.shed(seat, now) {
             self.crew.assign(seat, Duty::Busy);
             return Next::Retry;
         }
@@ -96,91 +100,128 @@ impl<T: Clone> Queue<T> {
                 self.crew.assign(seat, Duty::StandingBy);
                 return Next::Nap;
             }
-        } else if let Some(task) = self.start_next(seat, now) {
-            return Next::Run(task);
+        } else if let Some((owner, needs)) = self.next_for(seat)
+            && let Some(entry) = self.lanes.serve(owner)
+        {
+            self.throttle.job_started();
+            return self.start(seat, entry, &needs, now);
         }
-        match look {
-            Look::First | Look::Again => {
-                self.crew.assign(seat, Duty::Searching);
-                if !self.idle_watched && self.ready.is_empty() && self.crew.claim_spin(seat) {
-                    Next::Spin
-                } else {
-                    Next::LastLook
-                }
-            }
-            Look::Last => {
-                self.crew.park(seat, now);
-                Next::Park
-            }
+        if !self.crew[seat].runs.is_empty() {
+            self.crew.assign(seat, Duty::Hosting);
+            return Next::Park;
+        }
+        if look == Look::Last {
+            self.crew.park(seat, now);
+            return Next::Park;
+        }
+        self.crew.assign(seat, Duty::Searching);
+        let may_spin = !self.watch.is_drain_awaited && self.lanes.all().ready == 0 && self.crew.claim_spin(seat);
+        if may_spin { Next::Spin } else { Next::LastLook }
+    }
+
+    /// Times out the next jobs that could no longer finish, if others wait behind them.
+    fn shed(&mut self, seat: usize, now: Time) -> bool {
+        let mut has_shed = false;
+        while self.shedding.is_on(now)
+            && self.lanes.for_anyone().ready > 1
+            && let Some((_, terms)) = self.lanes.next_for(seat, self.crew.takes_own_jobs_only(seat))
+            && self.shedding.sheds(terms.submitted, terms.deadline, now, self.crew[seat].typical_run_nanos)
+        {
+            self.interrupt(terms.ticket, Interruption::Timeout);
+            has_shed = true;
+        }
+        has_shed
+    }
+
+    /// Whether the worker has nothing left to do but leave.
+    pub(super) fn is_done(&self, id: usize) -> bool {
+        let seat = &self.crew[id];
+        seat.runs.is_empty() && (seat.is_spent || seat.is_retiring && self.waiting_for(id) == 0)
+    }
+
+    /// The lane and the needs of the job that the worker could start now.
+    ///
+    /// A worker with async jobs does not look past a blocking one. It takes nothing until they
+    /// have ended, or a stream of async jobs would starve the blocking job.
+    pub(super) fn next_for(&mut self, id: usize) -> Option<(Owner, Needs)> {
+        let seat = &self.crew[id];
+        if seat.is_spent || self.throttle.room(self.crew.running()) == 0 {
+            return None;
+        }
+        let (owner, terms) = self.lanes.next_for(id, self.crew.takes_own_jobs_only(id))?;
+        let needs = self.needs_of(terms.ticket);
+        let most_runs = if needs.is_async { self.settings.async_jobs_per_worker } else { 1 };
+        (seat.runs.len() < most_runs).then_some((owner, needs))
+    }
+
+    /// For a worker that `can_continue`.
+    #[inline(always)]
+    pub(super) fn start_next_plain(&mut self, seat: usize, now: Time) -> Next<T> {
+        match self.lanes.shared.ready.pop() {
+            Some(entry) => self.start(seat, entry, &Needs::default(), now),
+            None => Next::Retry,
         }
     }
 
     #[inline(always)]
-    pub(super) fn start_next(&mut self, seat: usize, now: Time) -> Option<T> {
-        let Entry { terms, task } = self.ready.pop()?;
+    fn start(&mut self, seat: usize, Entry { terms, task }: Entry<T>, needs: &Needs, now: Time) -> Next<T> {
         self.pace.job_started(seat, now);
-        self.crew.counts_of(seat).wait_time.record(now.nanos_since(terms.submitted));
-        let run = Run {
-            task: task.clone(),
-            ticket: terms.ticket,
-            started: now,
-            deadline: terms.deadline,
-            interruption: None,
-        };
-        self.crew.begin(seat, run);
-        Some(task)
+        self.crew[seat].counts.wait_time.record(now.nanos_since(needs.not_before.unwrap_or(terms.submitted)));
+        let mut deadline = terms.deadline;
+        if let Some(sooner) = needs.run_timeout.map(|timeout| now.after(timeout)).filter(|&time| time < deadline) {
+            self.deadlines.remove_timeout(deadline, terms.ticket);
+            self.add_due(sooner, Due::Timeout(Place::Job(terms.ticket)));
+            deadline = sooner;
+        }
+        let run = Run { task: task.clone(), terms, started: now, deadline, interruption: None, is_stuck: false };
+        self.crew.begin(seat, run, needs.is_async);
+        let job = Numbered { task, number: terms.ticket.number };
+        if needs.is_async { Next::Host(job) } else { Next::Run(job) }
     }
 
-    /// Counts the end of the job in `seat`. An interruption that came first is its outcome.
+    /// Counts the end of a run. Any effects wait for the worker's next look at the queue.
     #[inline(always)]
-    pub(super) fn finish(&mut self, seat: usize, ending: Ending<'_>, ran: Range<Time>) -> Option<Interruption> {
+    pub(super) fn finish(&mut self, seat: usize, ending: Ending<'_>) -> Finished {
+        let Ending { number, ran, failure, panic, retry_at } = ending;
+        let in_flight = self.crew.running();
+        let run = self.crew.end(seat, number, ran.end).expect("a job that ends was running");
         let run_nanos = ran.end.nanos_since(ran.start);
-        self.crew.counts_of(seat).run_time.record(run_nanos);
+        self.crew[seat].record_run(run_nanos, run_nanos >= self.settings.slow_nanos);
         self.pace.job_ended(run_nanos);
-        let failure = match ending {
-            Ending::Succeeded => None,
-            Ending::Failed => Some(Code::Failed),
-            Ending::Panicked(message) => {
-                self.crew.record_failure(seat, format!("a job panicked: {message}"), ran.end);
-                Some(Code::Panicked)
+        self.deadlines.remove_timeout(run.deadline, run.terms.ticket);
+        if run.terms.deadline < ran.end {
+            let times = [run.terms.submitted, ran.start, run.terms.deadline];
+            self.shedding.missed(times, ran.end, self.crew[seat].typical_run_nanos);
+        }
+        if let Some(message) = panic {
+            self.crew[seat].record_failure(format!("a job panicked: {message}"), ran.end);
+        }
+        if let Some(limiter) = &mut self.throttle.limiter {
+            let timed_out = run.interruption == Some(Interruption::Timeout);
+            // A run that failed or was cancelled says nothing about how long the work takes.
+            if timed_out || failure.is_none() && run.interruption.is_none() {
+                limiter.observe(Sample { ran: ran.clone(), in_flight, timed_out });
             }
-        };
-        self.end_run(seat, failure)?.interruption
+        }
+        if let (Some(time), None) = (retry_at, run.interruption) {
+            self.tally.retries += 1;
+            self.hold_for_retry(Entry { terms: run.terms, task: run.task }, time);
+            return Finished::NotYet;
+        }
+        self.count_end(seat, &run, failure);
+        run.interruption.map_or(Finished::AsItRan, Finished::Interrupted)
     }
 
     #[inline(always)]
-    pub(super) fn end_run(&mut self, seat: usize, failure: Option<Code>) -> Option<Run<T>> {
-        let run = self.crew.end(seat)?;
-        self.deadlines.remove(run.deadline, Place::Job(run.ticket));
+    pub(super) fn count_end(&mut self, seat: usize, run: &Run<T>, failure: Option<Code>) {
+        if !self.notes.is_empty() {
+            self.forget(&run.terms);
+            // Others may be able to start now, which only a full update will see to.
+            self.is_unsettled = true;
+        }
         match run.interruption.map(|reason| reason.error::<()>(true).kind()).or(failure) {
-            None => self.crew.counts_of(seat).succeeded += 1,
+            None => self.crew[seat].counts.succeeded += 1,
             Some(code) => self.tally.failed.add(code),
         }
-        Some(run)
-    }
-
-    /// Sees that each waiting job has a worker on its way, as far as there are seats.
-    pub(super) fn call_workers(&mut self) {
-        if self.is_covered() {
-            return;
-        }
-        while self.ready.len() > self.crew.count(Duty::Searching)
-            && let Some(seat) = self.crew.rouse()
-        {
-            self.effects.push(Effect::Wake(seat));
-        }
-        while self.crew.count(Duty::Vacant) > 0 && self.ready.len() > self.workers_on_their_way() {
-            let seat = self.crew.with_duty(Duty::Vacant).next().expect("a seat is vacant");
-            self.crew.assign(seat, Duty::Starting);
-            self.effects.push(Effect::Supervise);
-        }
-        debug_assert!(self.phase != Phase::Stopped || self.ready.is_empty());
-    }
-
-    fn workers_on_their_way(&self) -> usize {
-        [Duty::Searching, Duty::StandingBy, Duty::Starting, Duty::BackingOff]
-            .map(|duty| self.crew.count(duty))
-            .iter()
-            .sum()
     }
 }

@@ -1,6 +1,6 @@
 //! Waiting jobs in order of arrival, any of which can be removed in O(log n).
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use crate::clock::Time;
 
@@ -31,6 +31,8 @@ pub(super) const KEPT_CAPACITY: usize = 4096;
 pub(super) struct Fifo<T> {
     /// Sorted by ticket number. A removed job leaves a hole, though never at either end.
     slots: VecDeque<(Terms, Option<T>)>,
+    /// Jobs that were pushed after younger ones, such as retries. They keep their turn.
+    latecomers: BTreeMap<u64, Entry<T>>,
     len: usize,
     /// Wide enough for any sum of declared weights.
     weight: u128,
@@ -38,7 +40,7 @@ pub(super) struct Fifo<T> {
 
 impl<T> Default for Fifo<T> {
     fn default() -> Self {
-        Fifo { slots: VecDeque::new(), len: 0, weight: 0 }
+        Fifo { slots: VecDeque::new(), latecomers: BTreeMap::new(), len: 0, weight: 0 }
     }
 }
 
@@ -56,14 +58,16 @@ impl<T> Fifo<T> {
     }
 
     pub(super) fn front(&self) -> Option<&Terms> {
-        self.slots.front().map(|(terms, _)| terms)
+        let late = self.latecomers.values().next().map(|entry| &entry.terms);
+        self.slots.front().map(|(terms, _)| terms).into_iter().chain(late).min_by_key(|terms| terms.ticket.number)
     }
 
     pub(super) fn back(&self) -> Option<&Terms> {
-        self.slots.back().map(|(terms, _)| terms)
+        let late = self.latecomers.values().next_back().map(|entry| &entry.terms);
+        self.slots.back().map(|(terms, _)| terms).into_iter().chain(late).max_by_key(|terms| terms.ticket.number)
     }
 
-    /// The job `places` behind the front, unless there is a hole there.
+    /// A job about `places` behind the front.
     #[inline]
     pub(super) fn peek(&self, places: usize) -> Option<&T> {
         self.slots.get(places)?.1.as_ref()
@@ -71,31 +75,43 @@ impl<T> Fifo<T> {
 
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry<T>) {
-        debug_assert!(self.back().is_none_or(|last| last.ticket.number < entry.terms.ticket.number));
         self.len += 1;
         self.weight += entry.terms.weight as u128;
-        self.slots.push_back((entry.terms, Some(entry.task)));
+        if self.slots.back().is_none_or(|(last, _)| last.ticket.number < entry.terms.ticket.number) {
+            self.slots.push_back((entry.terms, Some(entry.task)));
+        } else {
+            self.latecomers.insert(entry.terms.ticket.number, entry);
+        }
     }
 
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Entry<T>> {
-        self.remove_at(0)
+        if self.latecomers.is_empty() { self.remove_at(0) } else { self.remove(self.front()?.ticket) }
     }
 
     pub(super) fn remove(&mut self, ticket: Ticket) -> Option<Entry<T>> {
+        if let Some(entry) = self.latecomers.remove(&ticket.number) {
+            self.count_out(&entry);
+            return Some(entry);
+        }
         self.remove_at(self.slots.binary_search_by_key(&ticket.number, |(terms, _)| terms.ticket.number).ok()?)
+    }
+
+    #[inline(always)]
+    fn count_out(&mut self, entry: &Entry<T>) {
+        self.len -= 1;
+        self.weight -= entry.terms.weight as u128;
     }
 
     #[inline(always)]
     fn remove_at(&mut self, index: usize) -> Option<Entry<T>> {
         let (terms, task) = self.slots.get_mut(index)?;
         let entry = Entry { task: task.take()?, terms: *terms };
-        self.len -= 1;
-        self.weight -= entry.terms.weight as u128;
+        self.count_out(&entry);
         while self.slots.front().is_some_and(|(_, task)| task.is_none()) {
             self.slots.pop_front();
         }
-        if self.slots.len() > self.len {
+        if self.slots.len() > self.len - self.latecomers.len() {
             self.close_holes();
         }
         if self.slots.capacity() > KEPT_CAPACITY && self.slots.len() < self.slots.capacity() / 8 {

@@ -4,30 +4,60 @@ use std::collections::BTreeMap;
 
 use super::fifo::{Entry, Fifo, Terms, Ticket};
 
+/// Sorts jobs, lowest first. The ticket's number breaks ties.
+pub(super) type Rank = (i128, u64);
+
+/// An order other than by priority, in which the front of a FIFO is still its first.
+#[derive(Clone, Copy)]
+enum Order {
+    ByAge,
+    /// Waiting this many nanoseconds is worth one priority. With one rate for all jobs, the
+    /// order between two never changes.
+    Aged(u64),
+}
+
+impl Order {
+    fn rank(self, terms: &Terms) -> Rank {
+        let first = match self {
+            Order::ByAge => 0,
+            Order::Aged(step) => i128::from(terms.submitted.0) - i128::from(terms.ticket.priority) * i128::from(step),
+        };
+        (first, terms.ticket.number)
+    }
+}
+
 struct Level<T> {
     jobs: Fifo<T>,
-    /// This level's key in `Levels::by_age`.
-    indexed_as: u64,
+    /// This level's key in each index.
+    indexed_as: [Rank; 2],
 }
+
+/// Each level's priority, by the rank that its front job once had. Removals only make a front
+/// rank later, so a stale key sorts too early, and `Levels::first_in` corrects it on sight.
+struct Index {
+    order: Order,
+    priorities: BTreeMap<Rank, i32>,
+}
+
+const BY_AGE: usize = 0;
+const AGED: usize = 1;
 
 pub(super) struct Levels<T> {
     /// No level is empty, except that the last one stays when it runs dry: the next job
     /// usually has the same priority.
     levels: BTreeMap<i32, Level<T>>,
-    /// Each level's priority, by the number that its front job once had. Fronts only get
-    /// younger, so a stale key sorts too early, and `oldest` corrects it on sight.
-    by_age: BTreeMap<u64, i32>,
+    indexes: [Option<Index>; 2],
     len: usize,
     weight: u128,
 }
 
-impl<T> Default for Levels<T> {
-    fn default() -> Self {
-        Levels { levels: BTreeMap::new(), by_age: BTreeMap::new(), len: 0, weight: 0 }
-    }
-}
-
 impl<T> Levels<T> {
+    pub(super) fn new(aging_step_nanos: Option<u64>) -> Self {
+        let orders = [Some(Order::ByAge), aging_step_nanos.map(Order::Aged)];
+        let indexes = orders.map(|order| Some(Index { order: order?, priorities: BTreeMap::new() }));
+        Levels { levels: BTreeMap::new(), indexes, len: 0, weight: 0 }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.len
     }
@@ -40,31 +70,64 @@ impl<T> Levels<T> {
         self.weight
     }
 
+    /// For a job that is younger than any that has been here.
     #[inline(always)]
-    pub(super) fn push(&mut self, entry: Entry<T>) {
-        let ticket = entry.terms.ticket;
+    pub(super) fn push_newest(&mut self, entry: Entry<T>) {
         self.len += 1;
         self.weight += entry.terms.weight as u128;
-        match self.levels.get_mut(&ticket.priority) {
+        match self.levels.get_mut(&entry.terms.ticket.priority) {
             Some(level) => level.jobs.push(entry),
-            None => self.add_level(ticket).push(entry),
+            None => self.add_level(&entry.terms).push(entry),
         }
     }
 
-    fn add_level(&mut self, first: Ticket) -> &mut Fifo<T> {
-        let dry = self.levels.first_entry().filter(|level| level.get().jobs.is_empty()).map(|level| level.remove());
-        let jobs = dry.map_or_else(Fifo::default, |level| {
-            self.by_age.remove(&level.indexed_as);
-            level.jobs
-        });
-        self.by_age.insert(first.number, first.priority);
-        &mut self.levels.entry(first.priority).or_insert(Level { jobs, indexed_as: first.number }).jobs
+    pub(super) fn push(&mut self, entry: Entry<T>) {
+        let terms = entry.terms;
+        self.push_newest(entry);
+        let level = self.levels.get_mut(&terms.ticket.priority).expect("the job has just been pushed");
+        for (index, key) in self.indexes.iter_mut().flatten().zip(&mut level.indexed_as) {
+            index.rekey(key, index.order.rank(&terms).min(*key));
+        }
+    }
+
+    fn add_level(&mut self, first: &Terms) -> &mut Fifo<T> {
+        let dry =
+            self.levels.first_key_value().filter(|(_, level)| level.jobs.is_empty()).map(|(&priority, _)| priority);
+        let mut level =
+            Level { jobs: dry.map_or_else(Fifo::default, |dry| self.drop_level(dry)), indexed_as: [(0, 0); 2] };
+        for (index, key) in self.indexes.iter_mut().flatten().zip(&mut level.indexed_as) {
+            *key = index.order.rank(first);
+            index.priorities.insert(*key, first.ticket.priority);
+        }
+        &mut self.levels.entry(first.ticket.priority).or_insert(level).jobs
+    }
+
+    fn drop_level(&mut self, priority: i32) -> Fifo<T> {
+        let level = self.levels.remove(&priority).expect("the level exists");
+        self.indexes
+            .iter_mut()
+            .flatten()
+            .zip(level.indexed_as)
+            .for_each(|(index, key)| _ = index.priorities.remove(&key));
+        level.jobs
+    }
+
+    /// The job that runs next.
+    pub(super) fn first(&mut self) -> Option<(Rank, Terms)> {
+        if self.indexes[AGED].is_some() {
+            return self.first_in(AGED);
+        }
+        let terms = *self.levels.last_key_value()?.1.jobs.front()?;
+        Some(((-i128::from(terms.ticket.priority), terms.ticket.number), terms))
     }
 
     /// Removes the job that runs next.
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Entry<T>> {
-        let (&priority, _) = self.levels.last_key_value()?;
+        let priority = match self.indexes[AGED] {
+            Some(_) if self.levels.len() > 1 => self.first_in(AGED)?.1.ticket.priority,
+            _ => *self.levels.last_key_value()?.0,
+        };
         self.remove_from(priority, Fifo::pop)
     }
 
@@ -79,44 +142,54 @@ impl<T> Levels<T> {
         self.len -= 1;
         self.weight -= entry.terms.weight as u128;
         if level.jobs.is_empty() && self.len > 0 {
-            self.by_age.remove(&level.indexed_as);
-            self.levels.remove(&priority);
+            self.drop_level(priority);
         }
         Some(entry)
     }
 
-    /// A job that will run soon, about `places` after the next.
+    /// A job that is likely to run soon, about `places` after the next.
     #[inline]
     pub(super) fn peek(&self, places: usize) -> Option<&T> {
         self.levels.last_key_value()?.1.jobs.peek(places)
     }
 
-    /// The job that would run last.
+    /// The newest job of the lowest priority.
     pub(super) fn last(&self) -> Option<Terms> {
         self.levels.first_key_value()?.1.jobs.back().copied()
     }
 
     /// The job that has waited longest.
     pub(super) fn oldest(&mut self) -> Option<Terms> {
+        self.first_in(BY_AGE).map(|(_, terms)| terms)
+    }
+
+    fn first_in(&mut self, which: usize) -> Option<(Rank, Terms)> {
+        let index = self.indexes[which].as_mut()?;
         loop {
-            let (&indexed_as, &priority) = self.by_age.first_key_value()?;
-            let level = self.levels.get_mut(&priority)?;
+            let level = self.levels.get_mut(index.priorities.first_key_value()?.1)?;
             let front = *level.jobs.front()?;
-            if front.ticket.number == indexed_as {
-                return Some(front);
+            let rank = index.order.rank(&front);
+            if rank == level.indexed_as[which] {
+                return Some((rank, front));
             }
-            level.indexed_as = front.ticket.number;
-            self.by_age.pop_first();
-            self.by_age.insert(level.indexed_as, priority);
+            index.rekey(&mut level.indexed_as[which], rank);
         }
     }
 
-    /// Whether the jobs below `priority` are at least this many and this heavy.
-    pub(super) fn has_below(&self, priority: i32, mut jobs: usize, mut weight: u128) -> bool {
-        self.levels.range(..priority).any(|(_, level)| {
-            jobs = jobs.saturating_sub(level.jobs.len());
-            weight = weight.saturating_sub(level.jobs.weight());
-            jobs == 0 && weight == 0
-        })
+    /// The count and weight of each level's jobs, for the priorities below `priority`.
+    pub(super) fn sizes_below(&self, priority: i64) -> impl Iterator<Item = (usize, u128)> {
+        let below = self.levels.iter().take_while(move |(level, _)| i64::from(**level) < priority);
+        below.map(|(_, level)| (level.jobs.len(), level.jobs.weight()))
+    }
+}
+
+impl Index {
+    fn rekey(&mut self, key: &mut Rank, rank: Rank) {
+        if rank != *key
+            && let Some(priority) = self.priorities.remove(key)
+        {
+            self.priorities.insert(rank, priority);
+            *key = rank;
+        }
     }
 }

@@ -7,31 +7,53 @@ mod admission;
 mod crew;
 mod deadlines;
 mod dispatch;
+#[cfg(test)]
+mod feature_tests;
 mod fifo;
+mod holds;
+mod lanes;
 mod levels;
 #[cfg(test)]
 mod model_tests;
 mod pace;
+mod seat;
 mod shared;
 mod staffing;
+mod stopping;
 mod tally;
+mod throttle;
+mod waking;
+mod watch;
 
+use std::collections::BTreeSet;
 use std::mem;
 
+use foldhash::HashMap;
+
 pub(crate) use self::admission::Route;
-pub(crate) use self::crew::{Crew, Duty, Seat};
+pub(crate) use self::crew::Crew;
 use self::deadlines::Deadlines;
-pub(crate) use self::dispatch::{Ending, Look, Next};
+pub(crate) use self::deadlines::Due;
+pub(crate) use self::dispatch::{Ending, Finished, Look, Next};
 use self::fifo::Fifo;
 pub(crate) use self::fifo::{Entry, Terms, Ticket};
-use self::levels::Levels;
+pub(crate) use self::holds::Needs;
+use self::holds::Note;
+use self::lanes::Lanes;
+pub(crate) use self::lanes::Owner;
 use self::pace::Pace;
-pub(crate) use self::shared::SharedQueue;
-pub(crate) use self::tally::{BUCKET_BOUNDS, ByCode, Histogram, Runs, Tally};
-use crate::Error;
-use crate::clock::Time;
-use crate::ledger::KeyedCaller;
-use crate::settings::QueueBounds;
+pub(crate) use self::seat::{Duty, Run, Seat};
+pub(crate) use self::shared::{Accepted, SharedQueue};
+use self::staffing::Staffing;
+pub(crate) use self::stopping::{Interruption, Phase};
+pub(crate) use self::tally::{ByCode, Runs, Tally};
+use self::throttle::Throttle;
+use self::watch::Watch;
+use crate::clock::{Time, nanos};
+use crate::ledger::{KeyDigest, KeyedCaller};
+use crate::policy::{Limiter, Rate, Shedding};
+use crate::settings::{QueueSettings, Settings};
+use crate::{Error, Event};
 
 /// Where an accepted submission can be found again, to cancel it or time it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,30 +63,23 @@ pub(crate) enum Place {
     Key(KeyedCaller),
 }
 
-/// A reason to end a job early, whether it waits or runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Interruption {
-    Timeout,
-    Cancelled,
-    Closed,
+/// A job that has left the waiting line, with its ticket's number.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Numbered<T> {
+    pub(crate) task: T,
+    pub(crate) number: u64,
 }
 
-impl Interruption {
-    pub(crate) fn error<E>(self, started: bool) -> Error<E> {
-        match self {
-            Interruption::Timeout => Error::Timeout { started },
-            Interruption::Cancelled => Error::Cancelled { started },
-            Interruption::Closed => Error::Closed { started },
-        }
-    }
-}
-
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub(crate) enum Effect<T> {
     /// Wake the worker in this seat.
     Wake(usize),
-    /// The job will not give its output: tell its callers, and the job itself if it runs.
-    Fail(T, Error),
+    /// The job is over, without its output.
+    Fail(Numbered<T>, Error),
+    /// The job runs on, but is to stop, and its callers get this.
+    Interrupt(Numbered<T>, Error),
+    /// The job has run too long, in this seat and since this time.
+    Stuck(Numbered<T>, usize, Time),
     /// A keyed caller's timeout has passed.
     Expire(KeyedCaller),
     /// A deadline is earlier than the Scheduler's timer.
@@ -72,140 +87,111 @@ pub(crate) enum Effect<T> {
     /// The Supervisor has something to do.
     Supervise,
     /// Nothing waits or runs, and someone asked to know.
-    Idle,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Phase {
-    Open,
-    /// Refuses all but what was already in the Scheduler's mailbox.
-    Closing,
-    /// Refuses everything, and finishes what it accepted.
-    Draining,
-    /// Has failed whatever was left.
-    Stopped,
+    Drained,
+    Announce(Event),
 }
 
 pub(crate) struct Queue<T> {
-    ready: Levels<T>,
-    /// Submissions that wait for room under `Overflow::Wait`. All are younger than any in `ready`.
-    waiters: Fifo<T>,
-    deadlines: Deadlines,
+    lanes: Lanes<T>,
     crew: Crew<T>,
     pace: Pace,
+    deadlines: Deadlines,
+    /// Submissions that wait for room under `Overflow::Wait`.
+    waiters: Fifo<T>,
+    /// By ticket number.
+    notes: HashMap<u64, Note>,
+    /// The jobs that have each ordering key. Only the first may start.
+    chains: HashMap<KeyDigest, BTreeSet<Ticket>>,
+    throttle: Throttle,
+    shedding: Shedding,
+    staffing: Staffing,
+    watch: Watch,
     tally: Tally,
     effects: Vec<Effect<T>>,
-    bounds: QueueBounds,
+    settings: QueueSettings,
+    /// A job has ended under one lock, and may have let others start.
+    is_unsettled: bool,
     phase: Phase,
+    /// How many calls are between cancelling everything and admitting the replacement.
+    presses_stopped: usize,
     /// Why no worker can start, while the pool is unavailable.
     outage: Option<String>,
-    idle_watched: bool,
 }
 
 impl<T: Clone> Queue<T> {
-    pub(crate) fn new(bounds: QueueBounds, initial_workers: usize, max_workers: usize) -> Self {
-        Queue {
-            ready: Levels::default(),
-            waiters: Fifo::default(),
-            deadlines: Deadlines::default(),
-            crew: Crew::new(initial_workers, max_workers),
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let most_running = settings.max_workers().saturating_mul(settings.queue.async_jobs_per_worker);
+        let limiter = settings.adaptive_limit.as_ref().map(|limit| Limiter::new(limit, most_running));
+        let mut queue = Queue {
+            lanes: Lanes::new(settings.aging.map(nanos)),
+            crew: Crew::default(),
             pace: Pace::default(),
+            deadlines: Deadlines::default(),
+            waiters: Fifo::default(),
+            notes: HashMap::default(),
+            chains: HashMap::default(),
+            throttle: Throttle::new(settings.rate_limit.as_ref().map(Rate::new), limiter),
+            shedding: Shedding::default(),
+            staffing: Staffing::new(settings),
+            watch: Watch::new(settings.initial_workers()),
             tally: Tally::default(),
             effects: Vec::new(),
-            bounds,
+            settings: settings.queue,
+            is_unsettled: false,
             phase: Phase::Open,
+            presses_stopped: 0,
             outage: None,
-            idle_watched: false,
-        }
+        };
+        (0..settings.initial_workers()).for_each(|_| _ = queue.crew.hire());
+        queue
+    }
+
+    /// Whether any worker may take the shared lane's next job with no more ado. Only then are
+    /// the short cuts taken: allowances, a lead worker, and taking a job under one lock.
+    #[inline]
+    fn is_plain(&self) -> bool {
+        self.notes.is_empty() && self.waiters.is_empty() && !self.throttle.is_on() && !self.is_unsettled
     }
 
     /// Follows through on any change, and returns what the outside world must now do.
     fn settle(&mut self) -> Vec<Effect<T>> {
+        self.is_unsettled = false;
         self.promote_waiters();
+        self.hire_up_to_minimum();
         self.call_workers();
-        if self.idle_watched && self.is_idle() {
-            self.idle_watched = false;
-            self.effects.push(Effect::Idle);
-        }
+        self.keep_watch();
         mem::take(&mut self.effects)
     }
 
-    /// Ends a job that still waits, and says whether it did.
-    pub(crate) fn withdraw(&mut self, ticket: Ticket, error: Error) -> bool {
-        let entry = self.ready.remove(ticket).or_else(|| self.waiters.remove(ticket));
-        entry.map(|entry| self.fail(entry, error)).is_some()
-    }
-
-    /// Ends a job that waits, or tells one that runs. Says whether it was still waiting.
-    pub(crate) fn interrupt(&mut self, ticket: Ticket, reason: Interruption) -> bool {
-        let was_waiting = self.withdraw(ticket, reason.error(false));
-        if !was_waiting {
-            self.interrupt_runs(reason, |running| running == ticket);
-        }
-        was_waiting
-    }
-
-    /// A job keeps its seat until it returns; only its callers are released.
-    fn interrupt_runs(&mut self, reason: Interruption, matches: impl Fn(Ticket) -> bool) {
-        for run in self.crew.runs_mut().filter(|run| run.interruption.is_none() && matches(run.ticket)) {
-            run.interruption = Some(reason);
-            self.deadlines.remove(run.deadline, Place::Job(run.ticket));
-            self.effects.push(Effect::Fail(run.task.clone(), reason.error(true)));
-        }
-    }
-
-    fn fail(&mut self, entry: Entry<T>, error: Error) {
-        self.deadlines.remove(entry.terms.deadline, Place::Job(entry.terms.ticket));
-        self.tally.failed.add(error.kind());
-        self.effects.push(Effect::Fail(entry.task, error));
-    }
-
-    fn fail_all_waiting(&mut self, error: &Error) {
-        while let Some(entry) = self.ready.pop().or_else(|| self.waiters.pop()) {
-            self.fail(entry, error.clone());
-        }
-    }
-
-    /// Moves on toward `Phase::Stopped`, and never back.
-    pub(crate) fn close(&mut self, phase: Phase) {
-        self.phase = self.phase.max(phase);
-        // Those still waiting for room were never accepted.
-        while let Some(entry) = self.waiters.pop() {
-            self.fail(entry, Error::Closed { started: false });
-        }
-        if phase == Phase::Stopped {
-            self.fail_all_waiting(&Error::Closed { started: false });
-            self.interrupt_runs(Interruption::Closed, |_| true);
-        }
-        self.effects.push(Effect::Supervise);
-    }
-
-    /// Whether every outcome has been delivered. If not, `Effect::Idle` will say when.
-    pub(crate) fn watch_idle(&mut self) -> bool {
-        let idle = self.is_idle();
-        self.idle_watched |= !idle;
-        idle
-    }
-
-    fn is_idle(&self) -> bool {
-        // Any worker that is not parked may still be delivering its last outcome.
-        self.waiting() == 0 && self.crew.ready() == self.crew.count(Duty::Parked)
-    }
-
     pub(crate) fn waiting(&self) -> usize {
-        self.ready.len() + self.waiters.len()
+        self.lanes.all().jobs() + self.waiters.len()
+    }
+
+    /// The waiting jobs that a delay, a backoff or an ordering key holds back.
+    pub(crate) fn held(&self) -> usize {
+        self.lanes.all().held
+    }
+
+    /// The waiting jobs that one more worker could start.
+    pub(crate) fn waiting_for_a_worker(&self) -> usize {
+        (self.lanes.for_anyone().ready + self.waiters.len()).min(self.throttle.room(self.crew.running()))
     }
 
     pub(crate) fn waiting_for_room(&self) -> usize {
         self.waiters.len()
     }
 
+    pub(crate) fn waiting_for(&self, seat: usize) -> usize {
+        self.lanes.size_of(Owner::Worker(seat)).jobs()
+    }
+
     pub(crate) fn waiting_bytes(&self) -> usize {
-        usize::try_from(self.ready.weight() + self.waiters.weight()).unwrap_or(usize::MAX)
+        usize::try_from(self.lanes.all().weight + self.waiters.weight()).unwrap_or(usize::MAX)
     }
 
     pub(crate) fn oldest_submission(&mut self) -> Option<Time> {
-        self.ready.oldest().or(self.waiters.front().copied()).map(|terms| terms.submitted)
+        let in_lanes = self.lanes.owners().into_iter().filter_map(|owner| self.lanes.edit(owner, |lane| lane.oldest()));
+        in_lanes.chain(self.waiters.front().copied()).map(|terms| terms.submitted).min()
     }
 
     pub(crate) fn phase(&self) -> Phase {
@@ -218,6 +204,10 @@ impl<T: Clone> Queue<T> {
 
     pub(crate) fn crew(&self) -> &Crew<T> {
         &self.crew
+    }
+
+    pub(crate) fn throttle(&self) -> &Throttle {
+        &self.throttle
     }
 
     pub(crate) fn tally(&self) -> &Tally {

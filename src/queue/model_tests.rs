@@ -42,15 +42,22 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
-fn bounds() -> impl Strategy<Value = QueueBounds> {
+fn bounds() -> impl Strategy<Value = QueueSettings> {
     use Overflow::{DropLowestPriority, DropOldest, Reject, Wait};
     (0..12usize, 10..90usize, 1..4usize, prop::sample::select(vec![Reject, Wait, DropOldest, DropLowestPriority]))
-        .prop_map(|(jobs, bytes, waiters, overflow)| QueueBounds { jobs, bytes, waiters, overflow })
+        .prop_map(|(jobs, bytes, waiters, overflow)| QueueSettings {
+            jobs,
+            bytes,
+            waiters,
+            overflow,
+            ..Settings::default().queue
+        })
 }
 
 /// Plain lists, searched in full for every question. A job is known by its ticket's number.
 struct Model {
-    bounds: QueueBounds,
+    bounds: QueueSettings,
+    aging_step: Option<u64>,
     ready: Vec<Terms>,
     waiters: Vec<Terms>,
     running: [Option<(Terms, Option<Interruption>)>; WORKERS],
@@ -61,7 +68,7 @@ fn weight(jobs: &[Terms]) -> usize {
     jobs.iter().map(|job| job.weight).sum()
 }
 
-fn run_order(job: &Terms) -> (Reverse<i32>, u64) {
+fn by_priority(job: &Terms) -> (Reverse<i32>, u64) {
     (Reverse(job.ticket.priority), job.ticket.number)
 }
 
@@ -95,7 +102,7 @@ impl Model {
                 Overflow::DropLowestPriority => kept
                     .iter()
                     .filter(|other| other.ticket.priority < job.ticket.priority)
-                    .max_by_key(|job| run_order(job)),
+                    .max_by_key(|job| by_priority(job)),
                 _ => None,
             };
             let victim = victim.ok_or("queue_full")?.ticket;
@@ -127,9 +134,15 @@ impl Model {
         }
     }
 
-    fn start(&mut self, seat: usize) -> Terms {
+    fn start(&mut self, seat: usize, now: Time) -> Terms {
         self.promote();
-        self.ready.sort_by_key(run_order);
+        match self.aging_step {
+            None => self.ready.sort_by_key(by_priority),
+            Some(step) => self.ready.sort_by_key(|job| {
+                let aged = i64::from(job.ticket.priority) * step as i64 + now.nanos_since(job.submitted) as i64;
+                (Reverse(aged), job.ticket.number)
+            }),
+        }
         let job = self.ready.remove(0);
         self.running[seat] = Some((job, None));
         job
@@ -149,10 +162,14 @@ struct Simulation {
 }
 
 impl Simulation {
-    fn new(bounds: QueueBounds) -> Self {
-        let queue = SharedQueue::new(Queue::new(bounds, WORKERS, WORKERS));
-        queue.update(|queue| (0..WORKERS).for_each(|seat| queue.worker_ready(seat)));
-        let model = Model { bounds, ready: vec![], waiters: vec![], running: [None; WORKERS], failed: vec![] };
+    fn new(bounds: QueueSettings, aging_step: Option<u64>) -> Self {
+        let aging = aging_step.map(std::time::Duration::from_nanos);
+        let settings =
+            Settings { queue: bounds, aging, min_workers: WORKERS, max_workers: Some(WORKERS), ..Settings::default() };
+        let queue = SharedQueue::new(Queue::new(&settings), 0);
+        queue.update(|queue| (0..WORKERS).for_each(|seat| queue.worker_ready(seat, Time(0))));
+        let model =
+            Model { bounds, aging_step, ready: vec![], waiters: vec![], running: [None; WORKERS], failed: vec![] };
         let workers = std::array::from_fn(|_| (Next::Retry, Time(0)));
         Simulation { queue, model, now: Time(0), workers, timer: Time::NEVER, tickets: vec![], failed: vec![] }
     }
@@ -164,7 +181,8 @@ impl Simulation {
                     assert_eq!(self.workers[seat].0, Next::Park, "only sleepers are woken");
                     self.workers[seat].0 = Next::Retry;
                 }
-                Effect::Fail(job, error) => self.failed.push((*job, error)),
+                Effect::Fail(job, error) | Effect::Interrupt(job, error) => self.failed.push((*job.task, error)),
+                Effect::Announce(_) => {}
                 Effect::ResetTimer => self.timer = self.now,
                 other => panic!("unexpected {other:?}"),
             }
@@ -177,8 +195,11 @@ impl Simulation {
         let deadline = timeout.map_or(Time::NEVER, |timeout| Time(self.now.0 + timeout));
         let terms = Terms { ticket, weight, submitted: self.now, deadline };
         self.tickets.push(ticket);
-        let offered =
-            self.queue.offer(Entry { terms, task: Arc::new(ticket.number) }, Route { can_wait, mailed: false });
+        let offered = self.queue.offer(
+            Entry { terms, task: Arc::new(ticket.number) },
+            None,
+            Route { can_wait, ..Route::default() },
+        );
         let verdict = self.apply(offered).map(|accepted| assert_eq!(accepted.ticket, ticket));
         assert_eq!(verdict.map_err(|error| error.code()), self.model.submit(terms, can_wait));
     }
@@ -187,24 +208,32 @@ impl Simulation {
         let now = self.now;
         let (next, effects) = match self.workers[seat] {
             (Next::Park, _) => return,
-            (Next::Run(_), started) => {
-                let ((interruption, next), effects) =
-                    self.queue.finish(seat, Ending::Succeeded, started..now, take_next);
-                assert_eq!(interruption, self.model.running[seat].take().unwrap().1);
+            (Next::Run(Numbered { number, .. }), started) => {
+                // Reported as if it had started on time, since shedding has tests of its own.
+                let started = self.model.running[seat]
+                    .filter(|(job, _)| job.deadline < now)
+                    .map_or(started, |(job, _)| job.submitted);
+                let ending = Ending { number, ran: started..now, failure: None, panic: None, retry_at: None };
+                let ((finished, next), effects) = self.queue.finish(seat, ending, take_next);
+                assert_eq!(
+                    finished,
+                    self.model.running[seat].take().unwrap().1.map_or(Finished::AsItRan, Finished::Interrupted)
+                );
                 self.model.promote();
                 (next, effects)
             }
             (Next::Retry, _) => self.queue.take(seat, now, Look::First),
             (Next::Gather | Next::Nap, _) => self.queue.take(seat, now, Look::Again),
             (Next::Spin, _) if self.queue.seems_to_have_jobs() => self.queue.take(seat, now, Look::Again),
+            (Next::Host(_) | Next::Leave, _) => unreachable!("jobs are plain and workers stay"),
             (Next::Spin | Next::LastLook, _) => self.queue.take(seat, now, Look::Last),
         };
-        if effects.iter().any(|effect| matches!(effect, Effect::Fail(..))) {
+        if effects.iter().any(|effect| matches!(effect, Effect::Fail(..) | Effect::Interrupt(..))) {
             self.model.interrupt(Interruption::Timeout, |job| job.deadline <= now);
         }
         if let Next::Run(job) = &next {
-            let expected = self.model.start(seat);
-            assert_eq!(**job, expected.ticket.number);
+            let expected = self.model.start(seat, now);
+            assert_eq!(*job.task, expected.ticket.number);
             assert!(now < expected.deadline, "an expired job started");
         }
         self.workers[seat] = (next, now);
@@ -244,7 +273,7 @@ impl Simulation {
             let (tally, in_hand) = (queue.tally(), (queue.waiting() + queue.crew().running()) as u64);
             assert_eq!(
                 submitted,
-                tally.refused.total() + in_hand + queue.crew().all_runs().succeeded + tally.failed.total()
+                tally.refused.total() + in_hand + queue.crew().all_counts().succeeded + tally.failed.total()
             );
         });
         self.apply(inspected);
@@ -293,8 +322,9 @@ proptest! {
     })]
 
     #[test]
-    fn behaves_like_the_model(bounds in bounds(), brisk: bool, steps in prop::collection::vec(step(), 0..400)) {
-        let mut simulation = Simulation::new(bounds);
+    fn behaves_like_the_model(bounds in bounds(), aging_step in prop::option::of(1..3000u64), brisk: bool,
+        steps in prop::collection::vec(step(), 0..400)) {
+        let mut simulation = Simulation::new(bounds, aging_step);
         if brisk {
             simulation.warm_up();
         }

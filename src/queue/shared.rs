@@ -8,7 +8,6 @@
 //! No wake-up is lost, because an allowance is given only while some worker is searching or
 //! there is none to wake, and only an `update` can end either of those.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -17,7 +16,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::admission::Allowance;
 use super::fifo::KEPT_CAPACITY;
-use super::{Effect, Ending, Entry, Interruption, Look, Next, Queue, Route, Ticket};
+use super::{Effect, Ending, Entry, Finished, Look, Needs, Next, Queue, Route, Ticket};
 use crate::Error;
 use crate::clock::Time;
 use crate::error::Code;
@@ -39,15 +38,15 @@ pub(crate) struct Accepted {
 struct Intake<T: ?Sized> {
     arrivals: Vec<Entry<Arc<T>>>,
     allowance: Allowance,
-    /// Submissions so far, which is also the next ticket's number.
-    submitted: u64,
+    /// Every submission takes a number, even one that is refused.
+    next_number: u64,
 }
 
 impl<T: ?Sized> Intake<T> {
     #[inline]
     fn issue_ticket(&mut self, entry: &mut Entry<Arc<T>>) -> Ticket {
-        entry.terms.ticket.number = self.submitted;
-        self.submitted += 1;
+        entry.terms.ticket.number = self.next_number;
+        self.next_number += 1;
         entry.terms.ticket
     }
 }
@@ -58,23 +57,32 @@ pub(crate) struct SharedQueue<T: ?Sized> {
     intake: CachePadded<Mutex<Intake<T>>>,
     /// Lets a spinning worker watch for jobs without touching either lock. Only a hint.
     has_jobs: CachePadded<AtomicBool>,
+    first_number: u64,
 }
 
 impl<T: ?Sized> SharedQueue<T> {
-    pub(crate) fn new(queue: Queue<Arc<T>>) -> Self {
-        let intake = Intake { arrivals: Vec::new(), allowance: Allowance::default(), submitted: 0 };
+    pub(crate) fn new(queue: Queue<Arc<T>>, first_number: u64) -> Self {
+        let intake = Intake { arrivals: Vec::new(), allowance: Allowance::default(), next_number: first_number };
         SharedQueue {
             queue: Mutex::new(queue).into(),
             intake: Mutex::new(intake).into(),
             has_jobs: AtomicBool::new(false).into(),
+            first_number,
         }
     }
 
-    /// Numbers the entry's ticket, and admits or refuses it.
+    /// Numbers the entry's ticket, and admits or refuses it. `needs` is `None` for a plain job.
     #[inline(always)]
-    pub(crate) fn offer(&self, mut entry: Entry<Arc<T>>, route: Route) -> WithEffects<Result<Accepted, Error>, T> {
-        let mut intake = self.intake.lock();
-        if intake.allowance.spend(&entry.terms) {
+    pub(crate) fn offer(
+        &self,
+        mut entry: Entry<Arc<T>>,
+        needs: Option<&Needs>,
+        route: Route,
+    ) -> WithEffects<Result<Accepted, Error>, T> {
+        if needs.is_none()
+            && let mut intake = self.intake.lock()
+            && intake.allowance.spend(&entry.terms)
+        {
             let ticket = intake.issue_ticket(&mut entry);
             let is_first = intake.arrivals.is_empty();
             intake.arrivals.push(entry);
@@ -84,15 +92,32 @@ impl<T: ?Sized> SharedQueue<T> {
             }
             return (Ok(Accepted { ticket, is_imminent: is_first && intake.allowance.is_imminent }), Vec::new());
         }
-        drop(intake);
-        self.offer_to_queue(entry, route)
+        let mut verdict = Err(Error::QueueFull);
+        let ((), effects) = self.offer_all([(entry, needs)], route, |given| verdict = given);
+        (verdict, effects)
     }
 
+    /// Offers each entry in turn, under one lock and with one sweep of wakes at the end.
     #[inline(never)]
-    fn offer_to_queue(&self, mut entry: Entry<Arc<T>>, route: Route) -> WithEffects<Result<Accepted, Error>, T> {
+    pub(crate) fn offer_all<'a>(
+        &self,
+        entries: impl IntoIterator<Item = (Entry<Arc<T>>, Option<&'a Needs>)>,
+        route: Route,
+        mut on_verdict: impl FnMut(Result<Accepted, Error>),
+    ) -> WithEffects<(), T> {
         self.update_locked(self.queue.lock(), |queue, intake| {
-            let ticket = intake.issue_ticket(&mut entry);
-            queue.offer(entry, route).map(|()| Accepted { ticket, is_imminent: false })
+            let mut room = Allowance::default();
+            let mut entries = entries.into_iter().peekable();
+            while let Some((mut entry, needs)) = entries.next() {
+                let accepted = Accepted { ticket: intake.issue_ticket(&mut entry), is_imminent: false };
+                if needs.is_none() && room.spend(&entry.terms) {
+                    queue.accept_plain(entry);
+                    on_verdict(Ok(accepted));
+                } else {
+                    on_verdict(queue.offer(entry, needs.copied().unwrap_or_default(), route).map(|()| accepted));
+                    room = entries.peek().map_or_else(Allowance::default, |_| queue.room_for_plain_jobs());
+                }
+            }
         })
     }
 
@@ -100,31 +125,31 @@ impl<T: ?Sized> SharedQueue<T> {
     pub(crate) fn count_refusal(&self, code: Code) {
         let mut queue = self.queue.lock();
         queue.count_refusal(code);
-        self.intake.lock().submitted += 1;
+        self.intake.lock().next_number += 1;
     }
 
     pub(crate) fn take(&self, seat: usize, now: Time, look: Look) -> WithEffects<Next<Arc<T>>, T> {
         self.take_locked(self.queue.lock(), seat, now, look)
     }
 
-    /// Ends the job in `seat`. With `take_next`, and unless the job was interrupted, also takes
-    /// the worker's next step under the same lock.
+    /// Ends a run. With `take_next`, and if the run's result is the job's outcome, also takes the
+    /// worker's next step under the same lock, unless that might be to leave.
     #[inline(always)]
     pub(crate) fn finish(
         &self,
         seat: usize,
         ending: Ending<'_>,
-        ran: Range<Time>,
         take_next: bool,
-    ) -> WithEffects<(Option<Interruption>, Next<Arc<T>>), T> {
-        let now = ran.end;
+    ) -> WithEffects<(Finished, Next<Arc<T>>), T> {
+        let now = ending.ran.end;
         let mut queue = self.queue.lock();
-        let interruption = queue.finish(seat, ending, ran);
-        if interruption.is_some() || !take_next {
-            return ((interruption, Next::Retry), Vec::new());
+        let finished = queue.finish(seat, ending);
+        let may_leave = queue.crew[seat].is_spent || queue.crew[seat].is_retiring;
+        if finished != Finished::AsItRan || !take_next || may_leave {
+            return ((finished, Next::Retry), Vec::new());
         }
         let (next, effects) = self.take_locked(queue, seat, now, Look::First);
-        ((None, next), effects)
+        ((finished, next), effects)
     }
 
     #[inline(always)]
@@ -136,15 +161,15 @@ impl<T: ?Sized> SharedQueue<T> {
         look: Look,
     ) -> WithEffects<Next<Arc<T>>, T> {
         if queue.can_continue(seat, now) {
-            queue.ready.peek(PREFETCHED_JOBS - 1).inspect(|task| Spot::of(task).prefetch());
-            return (queue.start_next(seat, now).map_or(Next::Retry, Next::Run), Vec::new());
+            queue.lanes.shared.ready.peek(PREFETCHED_JOBS - 1).inspect(|task| Spot::of(task).prefetch());
+            return (queue.start_next_plain(seat, now), Vec::new());
         }
         if look == Look::First && queue.should_gather(seat) {
             return (Next::Gather, Vec::new());
         }
         self.update_locked(queue, |queue, _| {
             (0..PREFETCHED_JOBS)
-                .filter_map(|places| queue.ready.peek(places))
+                .filter_map(|places| queue.lanes.shared.ready.peek(places))
                 .for_each(|task| Spot::of(task).prefetch());
             queue.take(seat, now, look)
         })
@@ -160,7 +185,7 @@ impl<T: ?Sized> SharedQueue<T> {
 
     /// As `update`, and also passes the number of submissions so far.
     pub(crate) fn inspect<R>(&self, read: impl FnOnce(&mut Queue<Arc<T>>, u64) -> R) -> WithEffects<R, T> {
-        self.update_locked(self.queue.lock(), |queue, intake| read(queue, intake.submitted))
+        self.update_locked(self.queue.lock(), |queue, intake| read(queue, intake.next_number - self.first_number))
     }
 
     #[inline(never)]
@@ -170,14 +195,14 @@ impl<T: ?Sized> SharedQueue<T> {
         change: impl FnOnce(&mut Queue<Arc<T>>, &mut Intake<T>) -> R,
     ) -> WithEffects<R, T> {
         let mut intake = self.intake.lock();
-        intake.arrivals.drain(..).for_each(|entry| queue.accept(entry));
+        intake.arrivals.drain(..).for_each(|entry| queue.accept_plain(entry));
         intake.arrivals.shrink_to(KEPT_CAPACITY);
         // Jobs may have ended since the last update, and left room.
         queue.promote_waiters();
         let value = change(&mut queue, &mut intake);
         let effects = queue.settle();
         intake.allowance = queue.allowance();
-        self.has_jobs.store(!queue.ready.is_empty(), Relaxed);
+        self.has_jobs.store(queue.lanes.all().ready > 0, Relaxed);
         (value, effects)
     }
 }

@@ -55,6 +55,7 @@ pub use self::codec::{Codec, Limits, Payload};
 pub use self::envelope::{Envelope, Id, SubmitEnvelope};
 pub use self::frame::Frame;
 pub use self::header::VERSION;
+pub(crate) use self::peer::IdInFlight;
 pub use self::peer::Peer;
 pub use self::registry::JobRegistry;
 pub use self::stream::{FrameCodec, StreamError};

@@ -31,7 +31,7 @@ impl Peer {
         Peer { scope: Some(KeyDigest::of(scope.as_ref())), ..Peer::default() }
     }
 
-    pub(super) fn claim(&self, id: &Id) -> Result<IdInFlight, Error> {
+    pub(crate) fn claim(&self, id: &Id) -> Result<IdInFlight, Error> {
         match self.in_flight.lock().insert(id.clone()) {
             true => Ok(IdInFlight { peer: self.clone(), id: id.clone() }),
             false => Err(Error::DuplicateId),
@@ -39,7 +39,7 @@ impl Peer {
     }
 }
 
-pub(super) struct IdInFlight {
+pub(crate) struct IdInFlight {
     peer: Peer,
     id: Id,
 }

@@ -117,9 +117,9 @@ impl Request {
         let mut submit = Submit::new(envelope.payload.decode::<J>()?);
         // It waits decoded, and one byte on the wire can be a whole `String` or `Vec` by then.
         let decoded = envelope.payload.items.saturating_mul(size_of::<String>());
-        submit.options.weight = submit.options.weight.max(self.frame.as_bytes().len()).max(decoded);
-        submit.options.priority = envelope.priority;
-        submit.options.timeout = envelope.timeout;
+        submit.basics.weight = submit.basics.weight.max(self.frame.as_bytes().len()).max(decoded);
+        submit.basics.priority = envelope.priority;
+        submit.basics.timeout = envelope.timeout;
         if let Some(key) = &envelope.key {
             submit = submit.idempotency_key(key);
             if let Some(scope) = peer.and_then(|peer| peer.scope) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use actix::Recipient;
 use actix_workpool::wire::JobRegistry;
-use actix_workpool::{Builder, Error, Overflow, Pool, StartError, Submit, job_fn};
+use actix_workpool::{AdaptiveLimit, Autoscale, Builder, Error, Overflow, Pool, RateLimit, StartError, Submit, job_fn};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Handle;
 
@@ -132,7 +132,7 @@ fn jobs_and_factories_can_block_on_a_running_runtime() {
 fn a_bad_setting_is_named() {
     let twice = JobRegistry::new().register::<Charge>("charge").register::<Charge>("charge");
     let builder = Pool::builder;
-    let cases: [(&str, Builder); 15] = [
+    let cases: [(&str, Builder); 26] = [
         ("workers", builder().workers(0)),
         ("workers", builder().workers(usize::MAX)),
         ("max_workers", builder().max_workers(0)),
@@ -147,6 +147,17 @@ fn a_bad_setting_is_named() {
         ("key_ttl", builder().key_ttl(Duration::ZERO)),
         ("max_keys", builder().max_keys(0)),
         ("max_frame_bytes", builder().max_frame_bytes(0)),
+        ("initial_workers", builder().max_workers(2).initial_workers(3)),
+        ("thread_name", builder().thread_name("")),
+        ("stack_size", builder().stack_size(1)),
+        ("start_timeout", builder().start_timeout(Duration::ZERO)),
+        ("stuck_after", builder().stuck_after(Duration::ZERO)),
+        ("priority_aging", builder().priority_aging(Duration::ZERO)),
+        ("async_jobs_per_worker", builder().async_jobs_per_worker(0)),
+        ("queue_high", builder().queue_high(0)),
+        ("autoscale", builder().autoscale(Autoscale::default().alpha(f64::NAN))),
+        ("adaptive_limit", builder().adaptive_limit(AdaptiveLimit::vegas().between(3, 2))),
+        ("rate_limit", builder().rate_limit(RateLimit::new(0, PATIENCE))),
         ("jobs", builder().jobs(twice)),
     ];
     for (name, builder) in cases {

@@ -6,11 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use actix_workpool::{Error, Overflow, Submit, job_fn};
+use actix_workpool::{CancellationToken, Error, Overflow, Submit, job_fn};
 
 use crate::support::*;
-
-const SOON: Duration = Duration::from_millis(30);
 
 #[test]
 fn a_cancelled_waiting_job_frees_its_slot_and_payload_at_once() {
@@ -160,4 +158,58 @@ fn timers_fire_while_the_mailbox_is_flooded() {
     assert!(pool.drain(SOON).wait().is_err());
     flooding.store(false, Ordering::SeqCst);
     gate.open();
+}
+
+#[test]
+fn a_run_timeout_ignores_the_wait_and_a_total_timeout_does_not() {
+    let (pool, log) = (start(one_worker()), Log::default());
+    let gate = Gate::holding(&pool, 1);
+    let limit = Duration::from_millis(300);
+    let by_run = pool.send(Submit::new(log.job(1)).run_timeout(limit));
+    assert_eq!(pool.send(Submit::new(log.job(2)).timeout(limit)).wait(), Err(Error::Timeout { started: false }));
+    gate.open();
+    assert_eq!((by_run.wait(), log.after_drain(&pool)), (Ok(1), vec![1]));
+
+    let (started, stopped) = (Signal::default(), Signal::default());
+    let endless = Submit::new(until_cancelled(&started, &stopped)).run_timeout(SOON).timeout(PATIENCE);
+    assert_eq!(pool.send(endless).wait(), Err(Error::Timeout { started: true }));
+    stopped.wait_for(1);
+}
+
+#[test]
+fn a_run_timeout_ends_a_keyed_job_for_good() {
+    let (pool, account) = (start(one_worker()), Account::gated());
+    let charge = || Submit::new(account.charge(1)).idempotency_key("k").run_timeout(SOON);
+    assert_eq!(pool.send(charge()).wait(), Err(Error::Timeout { started: true }));
+    account.gate().open();
+    drained(&pool);
+    assert_eq!(code(pool.send(charge()).wait()), "key_spent");
+}
+
+#[test]
+fn one_token_cancels_the_running_the_waiting_and_the_yet_to_come() {
+    let (pool, log, started, stopped) = (start(one_worker()), Log::default(), Signal::default(), Signal::default());
+    let (parent, other) = (CancellationToken::new(), CancellationToken::new());
+    let running = pool.send(Submit::new(until_cancelled(&started, &stopped)).cancel_on(&parent));
+    let waiting: Vec<_> =
+        (0..100).map(|number| pool.send(Submit::new(log.job(number)).cancel_on(&parent.child_token()))).collect();
+    let spared = pool.send(Submit::new(log.job(100)).cancel_on(&other));
+    started.wait_for(1);
+    parent.cancel();
+
+    assert_eq!(running.wait(), Err(Error::Cancelled { started: true }));
+    assert!(waiting.into_iter().all(|reply| reply.wait() == Err(Error::Cancelled { started: false })));
+    let refused = pool.submit(Submit::new(log.job(101)).cancel_on(&parent)).unwrap_err();
+    assert_eq!((refused.error, spared.wait()), (Error::Cancelled { started: false }, Ok(100)));
+    assert_eq!(log.after_drain(&pool), [100]);
+}
+
+#[test]
+fn a_token_that_outlives_its_jobs_holds_nothing_of_them() {
+    let (token, log) = (CancellationToken::new(), Log::default());
+    let pool = start(one_worker());
+    (0..100)
+        .for_each(|number| assert_eq!(pool.send(Submit::new(log.job(number)).cancel_on(&token)).wait(), Ok(number)));
+    token.cancel();
+    assert_eq!((drained(&pool).failures.len(), log.jobs_alive()), (0, 0));
 }

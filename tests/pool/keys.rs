@@ -10,8 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::support::*;
 
-const SOON: Duration = Duration::from_millis(20);
-
 fn keyed(account: Account, cents: i32, key: &str) -> Submit<Charge> {
     Submit::new(account.charge(cents)).idempotency_key(key)
 }

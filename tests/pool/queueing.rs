@@ -128,3 +128,23 @@ fn wait_holds_senders_in_order_up_to_its_own_cap() {
     gate.open();
     assert_eq!(log.after_drain(&pool), [1, 3, 4, 5]);
 }
+
+#[test]
+fn aging_lets_an_old_job_pass_newer_urgent_ones() {
+    let (pool, log) = (start(one_worker().priority_aging(SOON / 10)), Log::default());
+    pool.pause();
+    pool.submit(log.job(1)).unwrap();
+    assert_eq!(code(pool.send(Submit::new(log.job(0)).timeout(SOON)).wait()), "timeout");
+    for (number, priority) in [(2, 5), (3, 1_000_000)] {
+        pool.submit(Submit::new(log.job(number)).priority(priority)).unwrap();
+    }
+    pool.resume();
+    assert_eq!(log.after_drain(&pool), [3, 1, 2]);
+}
+
+#[test]
+fn auto_capacity_is_the_most_workers_squared() {
+    let pool = start(Pool::builder().queue_capacity_auto().max_workers(3));
+    pool.resize(1..=5).unwrap();
+    assert_eq!(stats(&pool).queue_capacity, 9);
+}

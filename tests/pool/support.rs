@@ -2,15 +2,18 @@
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Condvar, Mutex};
-use std::thread;
+use std::sync::{Arc, Condvar, Mutex, Once};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use actix_workpool::{Builder, Error, Job, JobContext, JobHandle, Pool, Stats, Tree, job_fn};
+use actix_workpool::{Builder, Error, Event, Events, Job, JobContext, JobHandle, Pool, Stats, Tree, job_fn};
 use serde::{Deserialize, Serialize};
 
 /// Reached only by a test that is failing.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// For timeouts and delays that a test waits out.
+pub const SOON: Duration = Duration::from_millis(20);
 
 pub fn one_worker() -> Builder {
     Pool::builder().workers(1)
@@ -111,6 +114,7 @@ pub fn until_cancelled(
 #[derive(Clone, Default)]
 pub struct Log(Arc<Mutex<Vec<u32>>>);
 
+#[derive(Clone)]
 pub struct Logged {
     log: Log,
     number: u32,
@@ -187,7 +191,7 @@ impl Account {
 }
 
 /// Gives the next receipt number. It fails if `cents` is 0, and panics if it is negative.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Charge {
     account: Account,
     cents: i32,
@@ -214,6 +218,30 @@ pub fn until(mut holds: impl FnMut() -> bool) {
         assert!(began.elapsed() < PATIENCE, "the condition never held");
         thread::yield_now();
     }
+}
+
+/// The next event that `pick` wants.
+pub fn next_event<T>(events: &mut Events, pick: impl FnMut(Event) -> Option<T>) -> T {
+    std::iter::from_fn(|| events.wait()).find_map(pick).expect("the pool closed first")
+}
+
+/// What has been logged by every test so far. The subscriber is global, because tracing caches
+/// across threads whether a call site has a listener.
+pub fn logs() -> String {
+    static LOGS: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+    struct Capture;
+    impl io::Write for Capture {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            LOGS.lock().unwrap().write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| tracing_subscriber::fmt().with_writer(|| Capture).init());
+    String::from_utf8_lossy(&LOGS.lock().unwrap()).into_owned()
 }
 
 pub fn tree<S>(pool: &Pool<S>) -> Tree {

@@ -11,6 +11,12 @@ const FIRST_DELAY: Duration = Duration::from_millis(25);
 const LONGEST_DELAY: Duration = Duration::from_secs(3);
 const FAILURES_FOR_OUTAGE: u32 = 3;
 
+/// `jitter`, from 0 to 1, places the delay between half and all of its nominal length.
+pub(super) fn doubling_delay(first: Duration, longest: Duration, doublings: u32, jitter: f64) -> Duration {
+    let nominal = first.saturating_mul(2u32.saturating_pow(doublings)).min(longest);
+    nominal - (nominal / 2).mul_f64(1.0 - jitter)
+}
+
 #[derive(Default)]
 pub(crate) struct Backoff {
     failures_in_a_row: u32,
@@ -37,10 +43,8 @@ impl Backoff {
         self.forget_failures();
     }
 
-    /// `jitter`, from 0 to 1, places the delay between half and all of its nominal length.
     pub(crate) fn failed(&mut self, now: Time, jitter: f64) {
-        let nominal = FIRST_DELAY.saturating_mul(2u32.saturating_pow(self.failures_in_a_row));
-        self.next_attempt = now.after(nominal.min(LONGEST_DELAY).mul_f64(0.5 + jitter / 2.0));
+        self.next_attempt = now.after(doubling_delay(FIRST_DELAY, LONGEST_DELAY, self.failures_in_a_row, jitter));
         self.attempts_under_way -= 1;
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
     }

@@ -1,0 +1,90 @@
+//! Several jobs in one admission: batches, broadcasts and stopping the press.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::engine::{Admission, Engine, Slot};
+use crate::error::Outcome;
+use crate::queue::Route;
+use crate::{Job, Pending, Reply, Submit, clock};
+
+/// A batch sleeps until the last of so many jobs has ended, so that it is not woken for each.
+const AWAITED_TOGETHER: usize = 512;
+
+pub(crate) type Outcomes<J> = Vec<Outcome<<J as Job>::Output, <J as Job>::Error>>;
+pub(crate) type WorkerOutcomes<J> = BTreeMap<usize, Outcome<<J as Job>::Output, <J as Job>::Error>>;
+type Admissions<J> = Vec<Admission<J, Slot<<J as Job>::Output, <J as Job>::Error>>>;
+
+/// What [`Pool::stop_the_press`](crate::Pool::stop_the_press) does with the workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PressWorkers {
+    /// They keep their state.
+    Keep,
+    /// Each is replaced, with fresh state, before it runs another job.
+    Rebuild,
+}
+
+fn prepare<J: Job>(engine: &Engine, jobs: impl Iterator<Item = Submit<J>>) -> Admissions<J> {
+    let now = clock::now();
+    jobs.map(|submit| engine.prepare(submit, Slot::new(), now)).collect()
+}
+
+pub(crate) fn admit<J: Job>(engine: &Engine, jobs: impl Iterator<Item = Submit<J>>, route: Route) -> Admissions<J> {
+    let mut admissions = prepare(engine, jobs);
+    engine.admit_all(&mut admissions, route);
+    admissions
+}
+
+pub(crate) fn send<J: Job>(
+    engine: &Arc<Engine>,
+    jobs: impl Iterator<Item = Submit<J>>,
+    route: Route,
+) -> Pending<Outcomes<J>> {
+    outcomes(engine, admit(engine, jobs, route), route)
+}
+
+fn outcomes<J: Job>(engine: &Arc<Engine>, admissions: Admissions<J>, route: Route) -> Pending<Outcomes<J>> {
+    let mut replies: Vec<_> = admissions.into_iter().map(|admission| Reply::of(engine, admission)).collect();
+    if !route.can_wait {
+        // It came by `do_send`.
+        replies.drain(..).for_each(Reply::detach);
+    }
+    replies.chunks_mut(AWAITED_TOGETHER).for_each(<[_]>::reverse);
+    Pending::new(async move {
+        let mut outcomes = Vec::with_capacity(replies.len());
+        for reply in replies {
+            outcomes.push(reply.await);
+        }
+        outcomes.chunks_mut(AWAITED_TOGETHER).for_each(<[_]>::reverse);
+        outcomes
+    })
+}
+
+pub(crate) fn broadcast<J: Job + Clone>(engine: &Arc<Engine>, job: &J, route: Route) -> Pending<WorkerOutcomes<J>> {
+    let workers: Vec<usize> = engine.update(|queue| {
+        let seats = queue.crew().seats();
+        (0..seats.len()).filter(|&id| seats[id].is_addressable()).collect()
+    });
+    let outcomes =
+        send(engine, workers.iter().map(|&id| Submit::new(job.clone()).worker(id).priority(i32::MAX)), route);
+    Pending::new(async { workers.into_iter().zip(outcomes.await).collect() })
+}
+
+pub(crate) fn stop_the_press<J: Job>(
+    engine: &Arc<Engine>,
+    workers: PressWorkers,
+    replacement: impl Iterator<Item = Submit<J>>,
+    route: Route,
+) -> Pending<Outcomes<J>> {
+    // Collected first, so that no code of the caller's can panic while the press is stopped.
+    let replacement: Vec<_> = replacement.collect();
+    engine.update(|queue| {
+        queue.stop_press();
+        if workers == PressWorkers::Rebuild {
+            queue.replace_workers();
+        }
+    });
+    let admissions = admit(engine, replacement.into_iter(), Route { is_replacement: true, ..route });
+    engine.update(|queue| queue.restart_press());
+    outcomes(engine, admissions, route)
+}

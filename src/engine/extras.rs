@@ -1,0 +1,92 @@
+//! What a submission carries only if it has options that need it.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use atomic_waker::AtomicWaker;
+
+use super::Engine;
+use super::brief_lock::BriefLock;
+use super::keyed::HeldKey;
+use super::tokens::TokenWatch;
+use crate::clock::Time;
+use crate::contain::contain_and_log;
+use crate::queue::{Needs, Owner};
+use crate::submit::Options;
+use crate::wire::IdInFlight;
+use crate::{Error, Job, WorkerNode};
+
+pub(super) struct Extras<J: Job> {
+    pub(super) options: Box<Options<J>>,
+    pub(super) key: Option<HeldKey<J::Output>>,
+    /// `None` if the job is plain as far as the queue can tell.
+    pub(super) needs: Option<Needs>,
+    pub(super) attempts: AtomicU32,
+    /// Why the last attempt failed, while the job backs off.
+    pub(super) last_error: BriefLock<Option<Error<J::Error>>>,
+    /// Wakes an async job to be dropped.
+    pub(super) on_cancel: AtomicWaker,
+    /// `None` once the caller has been answered.
+    pub(super) until_answered: BriefLock<Option<UntilAnswered>>,
+}
+
+#[derive(Default)]
+pub(super) struct UntilAnswered {
+    id: Option<IdInFlight>,
+    pub(super) token: Option<TokenWatch>,
+}
+
+impl<J: Job> Extras<J> {
+    /// Also gives a reason to refuse the job, if its options hold one.
+    pub(super) fn new(engine: &Engine, options: Box<Options<J>>, now: Time) -> (Box<Self>, Option<Error>) {
+        let mut held = UntilAnswered::default();
+        let key = options.id.as_ref().map(|id| engine.supplied_ids.claim(id)).transpose().and_then(|id| {
+            held.id = id;
+            match &options.token {
+                Some(token) if token.is_cancelled() => Err(Error::Cancelled { started: false }),
+                _ => HeldKey::new(engine, &options.keying),
+            }
+        });
+        let (key, refusal) = key.map_or_else(|error| (None, Some(error)), |key| (key, None));
+        let extras = Extras {
+            key,
+            needs: Some(needs(engine, &options, now)).filter(|needs| *needs != Needs::default()),
+            options,
+            attempts: AtomicU32::new(0),
+            last_error: BriefLock::new(None),
+            on_cancel: AtomicWaker::new(),
+            until_answered: BriefLock::new(Some(held)),
+        };
+        (Box::new(extras), refusal)
+    }
+
+    /// Counts an attempt. Returns a copy of the job, if there may be another attempt after it.
+    pub(super) fn begin_attempt(&self, job: &J) -> Option<J> {
+        let attempt = self.attempts.fetch_add(1, Relaxed) + 1;
+        let (_, duplicate) = self.options.retry.as_ref().filter(|(retry, _)| retry.has_attempts_after(attempt))?;
+        contain_and_log(|| duplicate(job))
+    }
+
+    pub(super) fn retry_at(&self, error: &Error<J::Error>, now: Time) -> Option<Time> {
+        let (retry, _) = self.options.retry.as_ref()?;
+        contain_and_log(|| retry.delay(self.attempts.load(Relaxed), error, fastrand::f64()))?
+            .map(|delay| now.after(delay))
+    }
+}
+
+fn needs<J: Job>(engine: &Engine, options: &Options<J>, now: Time) -> Needs {
+    let asked_for = options.worker.map(Owner::Worker).or(options.tenant.map(Owner::Tenant));
+    let chosen = || {
+        let balancer = engine.settings.balancer.as_ref()?;
+        let mut workers = engine.update(|queue| WorkerNode::all(queue, now));
+        workers.retain(WorkerNode::takes_jobs);
+        contain_and_log(|| (balancer.0)(&workers))?.map(Owner::Worker)
+    };
+    Needs {
+        owner: asked_for.or_else(chosen).unwrap_or_default(),
+        owner_is_preference: asked_for.is_none() && engine.settings.balancer.is_some(),
+        not_before: (!options.delay.is_zero()).then(|| now.after(options.delay)),
+        ordering_key: options.ordering_key,
+        run_timeout: options.run_timeout,
+        is_async: J::START_ASYNC.is_some(),
+    }
+}

@@ -1,0 +1,92 @@
+//! Broadcasts, jobs aimed at one worker, and balancers.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+
+use actix_workpool::messages::Broadcast;
+use actix_workpool::{Error, Job, JobContext, Pool, Submit};
+
+use crate::support::*;
+
+#[derive(Clone)]
+struct WhoAmI;
+
+impl Job for WhoAmI {
+    type State = ();
+    type Output = usize;
+    type Error = Infallible;
+
+    fn run(self, _: &mut (), cx: &JobContext) -> Result<usize, Infallible> {
+        Ok(cx.worker_id())
+    }
+}
+
+#[actix_web::test]
+async fn a_broadcast_reaches_every_worker_ahead_of_the_queue() {
+    let pool = start(Pool::builder().workers(3).queue_capacity(3));
+    let (busy, behind) = (Gate::holding(&pool, 3), Gate::default());
+    (0..3).for_each(|_| drop(pool.submit(behind.job()).unwrap()));
+    let answers = pool.broadcast(WhoAmI);
+    busy.open();
+    let expected = BTreeMap::from([0, 1, 2].map(|id| (id, Ok(id))));
+    assert_eq!(answers.await, expected);
+    behind.open();
+    assert_eq!(pool.address().send(Broadcast(WhoAmI)).await.unwrap(), expected);
+}
+
+#[test]
+fn an_aimed_job_waits_for_its_worker_and_fails_at_once_if_that_is_missing_or_full() {
+    let (pool, gate) = (start(Pool::builder().workers(2).worker_capacity(2)), Gate::default());
+    let aim = |worker| pool.submit(Submit::new(WhoAmI).worker(worker)).map_err(|refused| refused.error);
+    assert_eq!(aim(2).unwrap_err(), Error::NoSuchWorker { worker: 2 });
+    pool.submit(Submit::new(gate.job()).worker(1)).unwrap();
+    gate.entered.wait_for(1);
+    let waiting = [aim(1).unwrap(), aim(1).unwrap()];
+    assert_eq!(aim(1).unwrap_err(), Error::QueueFull);
+    assert_eq!((pool.send(WhoAmI).wait(), aim(0).unwrap().wait()), (Ok(0), Ok(0)));
+    assert_eq!(stats(&pool).each_worker[1].load, 3);
+    gate.open();
+    assert_eq!(waiting.map(|handle| handle.wait()), [Ok(1), Ok(1)]);
+}
+
+#[test]
+fn aimed_jobs_survive_their_workers_restart() {
+    let pool = start(Pool::builder().workers(2));
+    pool.pause();
+    let bad = pool.send(Submit::new(Account::open().charge(-1)).worker(1));
+    let next = pool.send(Submit::new(WhoAmI).worker(1));
+    pool.resume();
+    assert_eq!((code(bad.wait()), next.wait()), ("panicked", Ok(1)));
+}
+
+#[test]
+fn a_balancer_chooses_from_a_view_of_the_workers() {
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let record = seen.clone();
+    let pool = start(Pool::builder().workers(3).balancer(move |workers| {
+        *record.lock().unwrap() = workers.to_vec();
+        workers.iter().min_by_key(|worker| worker.jobs_run).map(|worker| worker.id)
+    }));
+    assert_eq!([(); 7].map(|()| pool.send(WhoAmI).wait().unwrap()), [0, 1, 2, 0, 1, 2, 0]);
+    assert!(
+        seen.lock()
+            .unwrap()
+            .iter()
+            .all(|worker| worker.load == 0 && worker.typical_run_time.and(worker.last_active).is_some())
+    );
+    assert_eq!(pool.send(Submit::new(WhoAmI).worker(2)).wait(), Ok(2));
+}
+
+#[test]
+fn a_balancers_bad_answer_or_panic_falls_back_to_any_worker() {
+    let answers: [fn() -> Option<usize>; 4] = [|| None, || Some(99), || panic!("bad balancer"), || Some(0)];
+    for answer in answers {
+        let (pool, gate) =
+            (start(Pool::builder().workers(2).worker_capacity(0).balancer(move |_| answer())), Gate::default());
+        pool.submit(Submit::new(gate.job()).worker(0)).unwrap();
+        gate.entered.wait_for(1);
+        assert_eq!(pool.send(WhoAmI).wait(), Ok(1));
+        gate.open();
+    }
+}
