@@ -85,6 +85,11 @@ impl Threads {
                 next = if may_start { self.backoff.next_attempt() } else { Time::NEVER };
             }
         }
+        if !may_start && !self.threads.values().any(|thread| matches!(thread.stage, Stage::Starting(_) | Stage::Ready))
+        {
+            let cause = format!("{MOST_ABANDONED_THREADS} state factories have yet to return");
+            self.engine.update(|queue| queue.starts_keep_failing(&cause));
+        }
         let given_up_at =
             |thread: &WorkerThread| if let Stage::Starting(time) = thread.stage { Some(time) } else { None };
         self.threads.values().filter_map(given_up_at).fold(next, Time::min)

@@ -77,6 +77,7 @@ impl Autoscaling {
         let latency = means.into_iter().flatten().reduce(|wait, run| wait + run);
         Load {
             workers: queue.crew().size(),
+            range: queue.size_range().into_inner(),
             waiting: queue.waiting_for_a_worker(),
             running: queue.crew().running(),
             latency: latency.map(|nanos| Duration::from_nanos(nanos as u64)),

@@ -24,13 +24,9 @@ pub enum PressWorkers {
     Rebuild,
 }
 
-fn prepare<J: Job>(engine: &Engine, jobs: impl Iterator<Item = Submit<J>>) -> Admissions<J> {
-    let now = clock::now();
-    jobs.map(|submit| engine.prepare(submit, Slot::new(), now)).collect()
-}
-
 pub(crate) fn admit<J: Job>(engine: &Engine, jobs: impl Iterator<Item = Submit<J>>, route: Route) -> Admissions<J> {
-    let mut admissions = prepare(engine, jobs);
+    let (now, mut workers) = (clock::now(), None);
+    let mut admissions: Vec<_> = jobs.map(|submit| engine.prepare(submit, Slot::new(), now, &mut workers)).collect();
     engine.admit_all(&mut admissions, route);
     admissions
 }
@@ -78,13 +74,13 @@ pub(crate) fn stop_the_press<J: Job>(
 ) -> Pending<Outcomes<J>> {
     // Collected first, so that no code of the caller's can panic while the press is stopped.
     let replacement: Vec<_> = replacement.collect();
-    engine.update(|queue| {
-        queue.stop_press();
+    let press = engine.update(|queue| {
         if workers == PressWorkers::Rebuild {
             queue.replace_workers();
         }
+        queue.stop_press()
     });
-    let admissions = admit(engine, replacement.into_iter(), Route { is_replacement: true, ..route });
+    let admissions = admit(engine, replacement.into_iter(), Route { replaces: Some(press), ..route });
     engine.update(|queue| queue.restart_press());
     outcomes(engine, admissions, route)
 }

@@ -121,8 +121,9 @@ impl<S> Builder<S> {
     /// Chooses the worker for each job that has no worker or tenant of its own, and returns its id.
     /// The job then waits for that worker, even while others are idle.
     ///
-    /// It runs on the submitter's thread. If it returns `None`, names a worker that is missing or
-    /// full, or panics, the first free worker takes the job.
+    /// It runs on the submitter's thread. The first free worker takes the job instead if it returns
+    /// `None`, panics or names a worker that is missing or full, and if it names a busy one while
+    /// the pool can grow or the queue is full.
     pub fn balancer(mut self, choose: impl Fn(&[WorkerNode]) -> Option<usize> + Send + Sync + 'static) -> Self {
         self.settings.balancer = Some(Balancer(Arc::new(choose)));
         self

@@ -5,19 +5,31 @@ use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Runs user code, and turns a panic into its message.
-#[inline]
+#[inline(always)]
 pub(crate) fn contain<R>(code: impl FnOnce() -> R) -> Result<R, String> {
     catch_unwind(AssertUnwindSafe(code)).map_err(panic_message)
 }
 
 /// Runs user code whose panic belongs to no caller.
-#[inline]
+#[inline(always)]
 pub(crate) fn contain_and_log<R>(code: impl FnOnce() -> R) -> Option<R> {
-    contain(code).inspect_err(|message| tracing::error!(panic = message, "user code panicked outside a job")).ok()
+    match catch_unwind(AssertUnwindSafe(code)) {
+        Ok(value) => Some(value),
+        Err(payload) => {
+            log(payload);
+            None
+        }
+    }
+}
+
+#[cold]
+fn log(payload: Box<dyn Any + Send>) {
+    let panic = panic_message(payload);
+    tracing::error!(panic, "user code panicked outside a job");
 }
 
 /// Drops a user's value.
-#[inline]
+#[inline(always)]
 pub(crate) fn discard<T>(value: T) {
     contain_and_log(|| drop(value));
 }

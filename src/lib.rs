@@ -31,6 +31,7 @@
 mod actors;
 mod async_job;
 mod batch;
+mod brief_lock;
 mod builder;
 mod clock;
 mod contain;

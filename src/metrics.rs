@@ -123,7 +123,7 @@ const REFUSALS: [Code; 13] = [
     Code::DuplicateId,
     Code::TooLarge,
 ];
-const FAILURES: [Code; 8] = [
+const FAILURES: [Code; 9] = [
     Code::Failed,
     Code::Panicked,
     Code::WorkerLost,
@@ -132,6 +132,7 @@ const FAILURES: [Code; 8] = [
     Code::Cancelled,
     Code::Closed,
     Code::Unavailable,
+    Code::NoSuchWorker,
 ];
 
 fn by_code(counts: &ByCode, expected: &[Code]) -> impl Iterator<Item = (&'static str, u64)> {

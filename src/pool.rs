@@ -12,12 +12,12 @@ use crate::actors::{self, DrainBy, GetTree, Ledger, PoolSystem, Relay, Scheduler
 use crate::batch::{self, Outcomes, WorkerOutcomes};
 use crate::clock;
 use crate::control;
-use crate::engine::{Admission, Engine, Slot};
+use crate::engine::{Engine, Slot};
 use crate::queue::{Phase, Route};
 use crate::{Builder, CloseReport, Error, Job, JobHandle, Pending, Refused, Reply, Stats, Submit, Tree, job_fn};
 use crate::{ControlError, Event, Events, Health, PressWorkers};
 
-const AWAITED: Route = Route { can_wait: true, mailed: false, is_replacement: false };
+const AWAITED: Route = Route { can_wait: true, mailed: false, replaces: None };
 
 type Submitted<J> = Result<JobHandle<<J as Job>::Output, <J as Job>::Error>, Refused<J>>;
 
@@ -43,7 +43,13 @@ impl<S: 'static> Pool<S> {
     /// Submits a job or a [`Submit`] now, and returns its outcome as a future. Dropping the future
     /// cancels the job.
     pub fn send<J: Job<State = S>>(&self, job: impl Into<Submit<J>>) -> Reply<J::Output, J::Error> {
-        Reply::of(&self.engine, self.admit(job.into(), AWAITED))
+        self.engine.admit(
+            job.into(),
+            Slot::new(),
+            AWAITED,
+            #[inline(always)]
+            |admission| Reply::of(&self.engine, admission),
+        )
     }
 
     /// Submits a job or a [`Submit`] without ever waiting for room. Dropping the handle detaches
@@ -53,12 +59,7 @@ impl<S: 'static> Pool<S> {
     ///
     /// A refusal, which hands the job back.
     pub fn submit<J: Job<State = S>>(&self, job: impl Into<Submit<J>>) -> Submitted<J> {
-        JobHandle::of(&self.engine, self.admit(job.into(), Route::default()))
-    }
-
-    #[inline(always)]
-    fn admit<J: Job>(&self, submit: Submit<J>, route: Route) -> Admission<J, Slot<J::Output, J::Error>> {
-        self.engine.admit(self.engine.prepare(submit, Slot::new(), clock::now()), route)
+        self.engine.admit(job.into(), Slot::new(), Route::default(), |admission| JobHandle::of(&self.engine, admission))
     }
 
     /// As [`send`](Self::send) for each job, with one admission and one sweep of wakes. The

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::caller::Caller;
-use super::extras::Extras;
+use super::extras::{Extras, WorkersSeen};
 use super::submission::Submission;
 use super::{Engine, SharedTask};
-use crate::clock::Time;
+use crate::clock::{self, Time};
 use crate::queue::{Accepted, Entry, Place, Route, Terms, Ticket};
 use crate::submit::Basics;
 use crate::{Error, Job, Submit};
@@ -54,6 +54,7 @@ impl Engine {
         submit: Submit<J>,
         caller: C,
         now: Time,
+        workers: &mut WorkersSeen,
     ) -> Admission<J, C> {
         let Submit { job, basics, mut options } = submit;
         let terms = Terms {
@@ -65,23 +66,32 @@ impl Engine {
         if J::START_ASYNC.is_some() || self.settings.balancer.is_some() {
             options.get_or_insert_default();
         }
-        let (extras, refusal) = options.map(|options| Extras::new(self, options, now)).unzip();
+        let (extras, refusal) = options.map(|options| Extras::new(self, options, now, workers)).unzip();
         let submission = Arc::new(Submission::new(job, extras, caller));
         Admission { submission, verdict: refusal.flatten().map_or(Ok(None), Err), is_imminent: false, terms, basics }
     }
 
+    /// Admits one job, and passes the result to `then`. A result that is passed on in each branch
+    /// stays in registers, which one that is returned does not.
     #[inline(always)]
-    pub(crate) fn admit<J: Job, C: Caller<J::Output, J::Error>>(
+    pub(crate) fn admit<J: Job, C: Caller<J::Output, J::Error>, R>(
         &self,
-        mut admission: Admission<J, C>,
+        submit: Submit<J>,
+        caller: C,
         route: Route,
-    ) -> Admission<J, C> {
-        if admission.submission.extras.is_none() {
-            admission.record(self.apply(self.queue.offer(admission.entry(), None, route)));
-        } else {
-            self.admit_all(std::slice::from_mut(&mut admission), route);
+        then: impl FnOnce(Admission<J, C>) -> R,
+    ) -> R {
+        let Admission { submission, verdict, terms, basics, .. } =
+            self.prepare(submit, caller, clock::now(), &mut None);
+        if submission.extras.is_none()
+            && let Ok(Accepted { ticket, is_imminent }) = self.queue.offer_to_intake(terms, submission.clone())
+        {
+            return then(Admission { submission, verdict: Ok(Some(Place::Job(ticket))), is_imminent, terms, basics });
         }
-        admission
+        let mut admission = [Admission { submission, verdict, is_imminent: false, terms, basics }];
+        self.admit_all(&mut admission, route);
+        let [admission] = admission;
+        then(admission)
     }
 
     /// Admits in order. Each run of jobs without keys takes the queue's lock once.

@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
-use super::brief_lock::BriefLock;
+use crate::brief_lock::BriefLock;
 
 use super::Engine;
 use super::courier::{RelayId, Wake};
@@ -51,6 +51,7 @@ pub(crate) trait SlotOwner<T, E>: Send + Sync {
 }
 
 impl<T, E> Slot<T, E> {
+    #[inline(always)]
     pub(crate) fn new() -> Self {
         Slot { state: BriefLock::new(SlotState::Awaited(None)), is_awaited: AtomicBool::new(true) }
     }
@@ -94,7 +95,7 @@ impl<T, E> Slot<T, E> {
 }
 
 impl<T: Send + 'static, E: Send + 'static> Caller<T, E> for Slot<T, E> {
-    #[inline]
+    #[inline(always)]
     fn answer(&self, outcome: Outcome<T, E>) -> Answered<T, E> {
         let mut state = self.state.lock();
         match &mut *state {

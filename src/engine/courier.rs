@@ -13,7 +13,7 @@ use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 
-use super::brief_lock::BriefLock;
+use crate::brief_lock::BriefLock;
 use crate::contain::contain_and_log;
 use crate::prefetch::Spot;
 

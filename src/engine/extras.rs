@@ -5,15 +5,18 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use atomic_waker::AtomicWaker;
 
 use super::Engine;
-use super::brief_lock::BriefLock;
 use super::keyed::HeldKey;
 use super::tokens::TokenWatch;
+use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::contain::contain_and_log;
 use crate::queue::{Needs, Owner};
 use crate::submit::Options;
 use crate::wire::IdInFlight;
 use crate::{Error, Job, WorkerNode};
+
+/// The balancer's view, once it has been needed. A batch shares one, and adds its own jobs to it.
+pub(super) type WorkersSeen = Option<Vec<WorkerNode>>;
 
 pub(super) struct Extras<J: Job> {
     pub(super) options: Box<Options<J>>,
@@ -37,7 +40,12 @@ pub(super) struct UntilAnswered {
 
 impl<J: Job> Extras<J> {
     /// Also gives a reason to refuse the job, if its options hold one.
-    pub(super) fn new(engine: &Engine, options: Box<Options<J>>, now: Time) -> (Box<Self>, Option<Error>) {
+    pub(super) fn new(
+        engine: &Engine,
+        options: Box<Options<J>>,
+        now: Time,
+        workers: &mut WorkersSeen,
+    ) -> (Box<Self>, Option<Error>) {
         let mut held = UntilAnswered::default();
         let key = options.id.as_ref().map(|id| engine.supplied_ids.claim(id)).transpose().and_then(|id| {
             held.id = id;
@@ -49,7 +57,7 @@ impl<J: Job> Extras<J> {
         let (key, refusal) = key.map_or_else(|error| (None, Some(error)), |key| (key, None));
         let extras = Extras {
             key,
-            needs: Some(needs(engine, &options, now)).filter(|needs| *needs != Needs::default()),
+            needs: Some(needs(engine, &options, now, workers)).filter(|needs| *needs != Needs::default()),
             options,
             attempts: AtomicU32::new(0),
             last_error: BriefLock::new(None),
@@ -73,13 +81,16 @@ impl<J: Job> Extras<J> {
     }
 }
 
-fn needs<J: Job>(engine: &Engine, options: &Options<J>, now: Time) -> Needs {
+fn needs<J: Job>(engine: &Engine, options: &Options<J>, now: Time, workers: &mut WorkersSeen) -> Needs {
     let asked_for = options.worker.map(Owner::Worker).or(options.tenant.map(Owner::Tenant));
     let chosen = || {
         let balancer = engine.settings.balancer.as_ref()?;
-        let mut workers = engine.update(|queue| WorkerNode::all(queue, now));
-        workers.retain(WorkerNode::takes_jobs);
-        contain_and_log(|| (balancer.0)(&workers))?.map(Owner::Worker)
+        let look =
+            || engine.update(|queue| WorkerNode::all(queue, now)).into_iter().filter(WorkerNode::takes_jobs).collect();
+        let workers = workers.get_or_insert_with(look);
+        let id = contain_and_log(|| (balancer.0)(workers))??;
+        workers.iter_mut().find(|worker| worker.id == id)?.load += 1;
+        Some(Owner::Worker(id))
     };
     Needs {
         owner: asked_for.or_else(chosen).unwrap_or_default(),

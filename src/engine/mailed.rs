@@ -1,5 +1,6 @@
 //! Callers that sent a message to the pool address.
 
+use std::convert::identity;
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,12 +10,11 @@ use tokio::sync::oneshot;
 use tokio::task::unconstrained;
 
 use super::admit::Admission;
-use super::brief_lock::BriefLock;
 use super::caller::{Answered, Caller};
 use super::courier::{RelayId, Wake};
 use super::submission::Submission;
 use super::{Departure, Engine};
-use crate::clock;
+use crate::brief_lock::BriefLock;
 use crate::error::Outcome;
 use crate::queue::{Place, Route};
 use crate::{Job, Submit};
@@ -110,13 +110,13 @@ impl Engine {
         maker: M,
         sender: Option<oneshot::Sender<M::Reply>>,
     ) {
-        let route = Route { can_wait: sender.is_some(), mailed: true, is_replacement: false };
+        let route = Route { can_wait: sender.is_some(), mailed: true, replaces: None };
         let caller = Mailed(BriefLock::new(sender.map_or(Request::Detached, |sender| Request::Awaited {
             maker,
             sender,
             admitted: None,
         })));
-        let Admission { submission, verdict, .. } = self.admit(self.prepare(submit, caller, clock::now()), route);
+        let Admission { submission, verdict, .. } = self.admit(submit, caller, route, identity);
         let place = match verdict {
             Ok(Some(place)) => place,
             Ok(None) => return,

@@ -2,7 +2,6 @@
 
 mod admit;
 mod bell;
-mod brief_lock;
 mod caller;
 mod courier;
 mod extras;
@@ -190,7 +189,9 @@ impl Engine {
     }
 
     pub(crate) fn take(&self, seat: usize, look: Look) -> Next<SharedTask> {
-        self.apply(self.queue.take(seat, clock::now(), look))
+        let mut effects = Vec::new();
+        let next = self.queue.take(seat, clock::now(), look, &mut effects);
+        self.apply((next, effects))
     }
 
     pub(crate) fn seems_to_have_jobs(&self) -> bool {

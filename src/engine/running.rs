@@ -32,7 +32,10 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         let Some(extras) = &self.extras else { return Ok(Attempt { job, spare: None }) };
         let last_error = extras.last_error.lock().take();
         discard(last_error);
-        if extras.options.token.as_ref().is_some_and(|token| token.is_cancelled()) {
+        // A keyed job can outlive its first caller, whose token then has no say.
+        if extras.options.token.as_ref().is_some_and(|token| token.is_cancelled())
+            && extras.until_answered.lock().is_some()
+        {
             discard(job);
             return Err(Error::Cancelled { started: extras.attempts.load(Relaxed) > 0 });
         }
@@ -45,11 +48,16 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
             Ok(attempt) => attempt,
             Err(error) => return self.complete(Err(error), None, turn),
         };
-        let span = self.extras.as_ref().map(|extras| extras.options.span.clone());
+        let span = self
+            .extras
+            .as_ref()
+            .map(|extras| &extras.options.span)
+            .filter(|span| !span.is_none())
+            .map(|span| Box::new(span.clone()));
         // Lent to the context rather than cloned, which saves two atomic operations.
         let cx = JobContext::new(self, turn.seat, turn.number);
         let outcome = outcome_of(contain(|| {
-            let _span = span.map(tracing::Span::entered);
+            let _span = span.as_deref().map(tracing::Span::enter);
             job.run(state, &cx)
         }));
         let this: Arc<Self> = Arc::downcast(cx.into_task()).expect("the context holds this submission");
@@ -100,7 +108,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
                 None => return,
             },
             (outcome, spare) => {
-                discard(spare);
+                spare.into_iter().for_each(discard);
                 let error = outcome.as_ref().err();
                 match turn.finish(error.map(Error::kind), error.and_then(Error::panic_message), None, prompt) {
                     Finished::Interrupted(reason) => {
@@ -116,7 +124,11 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         }
         let (wake, spot) = (self.deliver(turn.engine, Some(turn.number), outcome), Spot::of(&self));
         // First, so that the caller's thread frees what it allocated.
-        discard(self);
+        if self.extras.is_some() {
+            discard(self)
+        } else {
+            drop(self)
+        }
         let woke_nobody = wake.is_none_or(|wake| turn.engine.courier.post(wake, spot));
         turn.delivered_in_no_time = prompt && woke_nobody;
     }

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::LocalBoxFuture;
 
-use super::brief_lock::BriefLock;
 use super::caller::{Answered, Caller};
 use super::courier::Wake;
 use super::extras::Extras;
 use super::keyed::HeldKey;
 use super::{Engine, Slot, SlotOwner, Task, Turn};
+use crate::brief_lock::BriefLock;
 use crate::contain::{contain_and_log, discard};
 use crate::error::Outcome;
 use crate::queue::Needs;
@@ -64,7 +64,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     /// The one way out for every outcome. Returns the wake that is left to be made.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(
         &self,
         engine: &Engine,
@@ -83,6 +83,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         None
     }
 
+    #[cold]
     fn report(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<J::Output, J::Error>) {
         contain_and_log(|| {
             let (name, outcome) = (type_name::<J>(), outcome.map_err(|error| Failure::from(&error)));

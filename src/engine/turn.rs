@@ -36,8 +36,11 @@ impl<'a> Turn<'a> {
         prompt: bool,
     ) -> Finished {
         let ending = Ending { number: self.number, ran: self.started..self.ended, failure, panic, retry_at };
-        let (finished, next) = self.engine.apply(self.engine.queue.finish(self.seat, ending, prompt));
-        self.next = next;
+        let mut effects = Vec::new();
+        let finished = self.engine.queue.finish(self.seat, ending, prompt.then_some(&mut self.next), &mut effects);
+        if !effects.is_empty() {
+            self.engine.carry_out(effects);
+        }
         finished
     }
 

@@ -83,6 +83,8 @@ impl Autoscale {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Load {
     pub(crate) workers: usize,
+    /// The least and the most that there may be.
+    pub(crate) range: (usize, usize),
     /// Jobs that wait for a worker and nothing else.
     pub(crate) waiting: usize,
     pub(crate) running: usize,
@@ -128,14 +130,18 @@ impl Scaler {
         if error == 0.0 || now < self.next_change {
             return load.workers;
         }
-        self.next_change = now.after(cooldown);
         let share = (PROPORTIONAL_GAIN * error + INTEGRAL_GAIN * self.integral).abs().min(1.0);
         let step = |most: usize| (share * most as f64).ceil() as usize;
-        if error > 0.0 {
+        let wanted = if error > 0.0 {
             load.workers.saturating_add(step(most_up))
         } else {
             load.workers.saturating_sub(step(most_down))
+        };
+        let size = wanted.clamp(load.range.0.max(1), load.range.1);
+        if size != load.workers {
+            self.next_change = now.after(cooldown);
         }
+        size
     }
 }
 
@@ -148,7 +154,7 @@ mod tests {
     }
 
     fn load(waiting: usize, latency_millis: u64) -> Load {
-        Load { workers: 10, waiting, running: 1, latency: Some(Duration::from_millis(latency_millis)) }
+        Load { workers: 10, range: (1, 99), waiting, running: 1, latency: Some(Duration::from_millis(latency_millis)) }
     }
 
     fn first_answer(settings: Autoscale, load: Load) -> usize {
@@ -170,6 +176,13 @@ mod tests {
     }
 
     #[test]
+    fn a_change_that_the_range_forbids_starts_no_cooldown() {
+        let mut scaler = Scaler::new(Autoscale::default());
+        let loads = [load(0, 1), load(99, 1)].map(|load| Load { range: (10, 20), ..load });
+        assert_eq!(loads.map(|load| scaler.size_for(load, at(0))), [10, 11]);
+    }
+
+    #[test]
     fn steps_grow_with_the_error_and_with_how_long_it_lasts() {
         let settings = Autoscale::default().steps(8, 4).cooldown(Duration::ZERO).alpha(1.0);
         assert_eq!([65, 100, 500, 0].map(|millis| first_answer(settings, load(0, millis))), [12, 15, 18, 7]);
@@ -181,7 +194,7 @@ mod tests {
 
     #[test]
     fn an_idle_pool_shrinks_and_one_with_only_long_jobs_does_not() {
-        let quiet = |running| Load { workers: 10, waiting: 0, running, latency: None };
+        let quiet = |running| Load { workers: 10, range: (1, 99), waiting: 0, running, latency: None };
         assert_eq!([0, 3].map(|running| first_answer(Autoscale::default(), quiet(running))), [9, 10]);
     }
 }

@@ -1,7 +1,7 @@
 //! Every rule about who is admitted to the queue.
 
 use super::lanes::Lane;
-use super::{Duty, Entry, Needs, Owner, Phase, Queue, Terms};
+use super::{Duty, Entry, Needs, Owner, Phase, Queue, Seat, Terms};
 use crate::clock::Time;
 use crate::error::Code;
 use crate::{Error, Overflow};
@@ -13,8 +13,8 @@ pub(crate) struct Route {
     pub(crate) can_wait: bool,
     /// It came through the Scheduler's mailbox.
     pub(crate) mailed: bool,
-    /// It replaces the work that stopping the press has cancelled.
-    pub(crate) is_replacement: bool,
+    /// The stop of the press whose cancelled work it replaces.
+    pub(crate) replaces: Option<u64>,
 }
 
 /// Admissions decided in advance, so that submitters need not take the queue's lock.
@@ -57,6 +57,7 @@ struct Newcomer {
 
 impl<T: Clone> Queue<T> {
     pub(super) fn offer(&mut self, entry: Entry<T>, needs: Needs, route: Route) -> Result<(), Error> {
+        self.throttle.advance(entry.terms.submitted);
         let verdict = self.check(&entry.terms, route).and_then(|()| {
             let newcomer = Newcomer {
                 terms: entry.terms,
@@ -91,7 +92,7 @@ impl<T: Clone> Queue<T> {
         if self.phase > if route.mailed { Phase::Closing } else { Phase::Open } {
             return Err(Error::Closed { started: false });
         }
-        if self.presses_stopped > 0 && !route.is_replacement {
+        if self.presses_stopped > 0 && route.replaces != Some(self.latest_press) {
             return Err(Error::Cancelled { started: false });
         }
         if let Some(cause) = &self.outage {
@@ -116,9 +117,17 @@ impl<T: Clone> Queue<T> {
             Some(seat) if self.waiting_for(worker) + seat.runs().len().min(1) > self.settings.jobs_per_worker => {
                 Error::QueueFull
             }
+            Some(seat) if needs.owner_is_preference && !self.may_line_up_behind(seat, worker) => Error::QueueFull,
             Some(_) => return Ok(needs),
         };
         if needs.owner_is_preference { Ok(Needs { owner: Owner::Shared, ..needs }) } else { Err(refusal) }
+    }
+
+    /// A balancer's choice of a busy worker must not get round the queue's capacity, or keep the
+    /// pool from growing.
+    fn may_line_up_behind(&self, seat: &Seat<T>, id: usize) -> bool {
+        let is_free = seat.runs().is_empty() && self.waiting_for(id) == 0 && self.free_seats(false) > 0;
+        is_free || !self.can_grow() && self.waiting() < self.settings.jobs
     }
 
     /// Makes room as the overflow policy says. `Ok(false)` means that the job may wait for it.
@@ -152,12 +161,10 @@ impl<T: Clone> Queue<T> {
 
     /// The jobs and bytes that must leave before this one fits.
     fn shortfall(&self, newcomer: &Newcomer) -> (usize, u128) {
-        let (waiting, free_seats) = (self.lanes.for_anyone(), self.free_seats(newcomer.needs.is_async));
-        let jobs = match waiting.ready.checked_sub(free_seats) {
-            None if !newcomer.is_held => 0,
-            unseated => (waiting.held + unseated.unwrap_or(0) + 1).saturating_sub(self.settings.jobs),
-        };
-        (jobs, (self.lanes.all().weight + newcomer.terms.weight as u128).saturating_sub(self.settings.bytes as u128))
+        let (waiting, free_seats) = (self.lanes.all(), self.free_seats(newcomer.needs.is_async));
+        let seated = if newcomer.is_held { free_seats.min(waiting.ready) } else { free_seats };
+        let jobs = (waiting.jobs() + 1).saturating_sub(self.settings.jobs.saturating_add(seated));
+        (jobs, (waiting.weight + newcomer.terms.weight as u128).saturating_sub(self.settings.bytes as u128))
     }
 
     fn fits(&self, newcomer: &Newcomer) -> bool {
@@ -168,10 +175,14 @@ impl<T: Clone> Queue<T> {
     /// Says whether that made room.
     fn evict_from_larger_tenants(&mut self, newcomer: &Newcomer) -> bool {
         let own = self.lanes.size_of(newcomer.needs.owner);
+        let own_weight = own.weight + newcomer.terms.weight as u128;
+        if !self.lanes.has_weight_over(own_weight, self.shortfall(newcomer).1) {
+            return false;
+        }
         let mut has_evicted = false;
         while self.settings.jobs > 0 && !self.fits(newcomer) {
             let by_weight = self.shortfall(newcomer).0 == 0;
-            let own_share = if by_weight { own.weight + newcomer.terms.weight as u128 } else { own.jobs() as u128 + 1 };
+            let own_share = if by_weight { own_weight } else { own.jobs() as u128 + 1 };
             let (share, tenant) = self.lanes.largest(by_weight);
             let Some(victim) = (share > own_share).then(|| self.lanes.edit(tenant, Lane::last)).flatten() else {
                 break;

@@ -180,10 +180,10 @@ impl<T> Crew<T> {
     }
 
     #[inline(always)]
-    pub(super) fn end(&mut self, seat: usize, number: u64, now: Time) -> Option<Run<T>> {
+    pub(super) fn end(&mut self, seat: usize, index: usize, now: Time) -> Run<T> {
         self.assign(seat, Duty::Busy);
         let seat = &mut self.seats[seat];
-        let run = seat.runs.swap_remove(seat.runs.iter().position(|run| run.terms.ticket.number == number)?);
+        let run = seat.runs.swap_remove(index);
         seat.last_active = Some(now);
         self.running -= 1;
         self.running_async -= usize::from(seat.runs_are_async);
@@ -192,7 +192,7 @@ impl<T> Crew<T> {
             self.occupied -= 1;
             self.occupied_async -= usize::from(seat.runs_are_async);
         }
-        Some(run)
+        run
     }
 
     pub(crate) fn runs(&self) -> impl Iterator<Item = &Run<T>> {

@@ -104,6 +104,9 @@ impl<T: Clone> Queue<T> {
             && let Some(entry) = self.lanes.serve(owner)
         {
             self.throttle.job_started();
+            if let Some(note) = self.notes.get_mut(&entry.terms.ticket.number) {
+                note.runs_at = Some((seat, self.crew[seat].runs.len()));
+            }
             return self.start(seat, entry, &needs, now);
         }
         if !self.crew[seat].runs.is_empty() {
@@ -184,7 +187,7 @@ impl<T: Clone> Queue<T> {
     pub(super) fn finish(&mut self, seat: usize, ending: Ending<'_>) -> Finished {
         let Ending { number, ran, failure, panic, retry_at } = ending;
         let in_flight = self.crew.running();
-        let run = self.crew.end(seat, number, ran.end).expect("a job that ends was running");
+        let run = self.end_run(seat, number, ran.end);
         let run_nanos = ran.end.nanos_since(ran.start);
         self.crew[seat].record_run(run_nanos, run_nanos >= self.settings.slow_nanos);
         self.pace.job_ended(run_nanos);
@@ -210,6 +213,22 @@ impl<T: Clone> Queue<T> {
         }
         self.count_end(seat, &run, failure);
         run.interruption.map_or(Finished::AsItRan, Finished::Interrupted)
+    }
+
+    #[inline(always)]
+    pub(super) fn end_run(&mut self, seat: usize, number: u64, now: Time) -> Run<T> {
+        let index = if self.notes.is_empty() { 0 } else { self.forget_run(seat, number) };
+        self.crew.end(seat, index, now)
+    }
+
+    /// Returns the run's index in its seat, which the seat's last run is about to take.
+    fn forget_run(&mut self, seat: usize, number: u64) -> usize {
+        let index = self.notes.get_mut(&number).and_then(|note| note.runs_at.take()).map_or(0, |(_, index)| index);
+        let last = self.crew[seat].runs.last().map(|run| run.terms.ticket.number).filter(|&last| last != number);
+        if let Some(note) = last.and_then(|last| self.notes.get_mut(&last)) {
+            note.runs_at = Some((seat, index));
+        }
+        index
     }
 
     #[inline(always)]

@@ -103,7 +103,7 @@ impl Simulation {
             sometimes(4).map(|seat| Owner::Worker(seat as usize)).or(sometimes(3).map(digest).map(Owner::Tenant));
         let needs = Needs {
             owner: owner.unwrap_or_default(),
-            owner_is_preference: false,
+            owner_is_preference: matches!(owner, Some(Owner::Worker(_))) && sometimes(1).is_some(),
             not_before: sometimes(5_000_000).map(|delay| Time(now.0 + delay)),
             ordering_key: sometimes(2).map(digest),
             run_timeout: sometimes(2_000_000).map(Duration::from_nanos),
@@ -128,7 +128,7 @@ impl Simulation {
         let Job { terms, needs, has_ended } = &self.jobs[&number];
         assert!(!has_ended && !self.is_paused && self.now < terms.deadline && needs.is_async == is_async);
         assert!(needs.not_before.is_none_or(|time| time <= self.now));
-        assert!(!matches!(needs.owner, Owner::Worker(aimed_at) if aimed_at != seat));
+        assert!(needs.owner_is_preference || !matches!(needs.owner, Owner::Worker(aimed_at) if aimed_at != seat));
         assert!(self.workers[&seat].hosted.len() < if is_async { ASYNC_JOBS_PER_WORKER } else { 1 });
         assert!(self.workers.values().all(|worker| !worker.jobs().contains(&number)));
         let mut earlier = self.jobs.range(..number).map(|(_, job)| job);
@@ -145,7 +145,7 @@ impl Simulation {
         let panic = (fails && self.random.u8(..4) == 0).then_some("bad");
         let ending =
             Ending { number, ran: self.now..self.now, failure: fails.then_some(Code::Failed), panic, retry_at };
-        let ((finished, next), effects) = self.queue.finish(seat, ending, take_next && !fails);
+        let ((finished, next), effects) = self.queue.finish_with_effects(seat, ending, take_next && !fails);
         match finished {
             Finished::NotYet => self.jobs.get_mut(&number).unwrap().needs.not_before = retry_at,
             _ => self.end(number),
@@ -178,9 +178,9 @@ impl Simulation {
                 self.finish(seat, number, false)
             }
             Some(Next::Run(job)) => self.finish(seat, job.number, true),
-            Some(Next::Retry) if !is_hosting => self.apply(self.queue.take(seat, now, Look::First)),
-            Some(Next::Gather | Next::Nap) => self.apply(self.queue.take(seat, now, Look::Again)),
-            Some(_) => self.apply(self.queue.take(seat, now, Look::Last)),
+            Some(Next::Retry) if !is_hosting => self.apply(self.queue.take_with_effects(seat, now, Look::First)),
+            Some(Next::Gather | Next::Nap) => self.apply(self.queue.take_with_effects(seat, now, Look::Again)),
+            Some(_) => self.apply(self.queue.take_with_effects(seat, now, Look::Last)),
         };
         if let Next::Run(job) | Next::Host(job) = &next {
             self.check_start(seat, job.number, matches!(next, Next::Host(_)));
@@ -285,8 +285,8 @@ impl Simulation {
 
 #[test]
 fn every_job_ends_once_and_starts_only_when_and_where_it_may() {
-    // The last two have found deadlocks. `SEEDS=200000` searches further.
-    for seed in (0..std::env::var("SEEDS").map_or(600, |seeds| seeds.parse().unwrap())).chain([2745, 9064]) {
+    // `SEEDS=200000` searches further.
+    for seed in 0..std::env::var("SEEDS").map_or(1000, |seeds| seeds.parse().unwrap()) {
         let simulate = || {
             let mut simulation = Simulation::new(seed);
             (0..600).for_each(|_| simulation.step());

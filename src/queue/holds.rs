@@ -27,6 +27,8 @@ pub(super) struct Note {
     /// How many things it still waits for.
     holds: u8,
     pub(super) has_run: bool,
+    /// The seat, and the index among its runs, while the job runs.
+    pub(super) runs_at: Option<(usize, usize)>,
 }
 
 impl<T: Clone> Queue<T> {
@@ -58,7 +60,7 @@ impl<T: Clone> Queue<T> {
             holds += u8::from(!chain.is_empty());
             chain.insert(ticket);
         }
-        self.notes.insert(ticket.number, Note { needs, holds, has_run: false });
+        self.notes.insert(ticket.number, Note { needs, holds, ..Note::default() });
     }
 
     /// Puts an accepted job where it belongs.
@@ -75,6 +77,22 @@ impl<T: Clone> Queue<T> {
         self.add_due(not_before, Due::Release(ticket));
         self.add_timeout(&entry.terms);
         self.shelve(entry);
+    }
+
+    /// Gives the jobs that a balancer chose this worker for to any worker.
+    pub(super) fn drop_preferences_for(&mut self, seat: usize) {
+        let owner = Owner::Worker(seat);
+        let entries: Vec<_> = self
+            .lanes
+            .edit(owner, |lane| std::iter::from_fn(|| lane.held.pop().or_else(|| lane.ready.pop())).collect());
+        for entry in entries {
+            if let Some(note) =
+                self.notes.get_mut(&entry.terms.ticket.number).filter(|note| note.needs.owner_is_preference)
+            {
+                note.needs.owner = Owner::Shared;
+            }
+            self.shelve(entry);
+        }
     }
 
     /// One of the things that the job waits for has happened.

@@ -137,6 +137,16 @@ impl<T> Lanes<T> {
         tenants.last().copied().unwrap_or_default().max((shared, Owner::Shared))
     }
 
+    /// Whether the tenants that have more than `share` have `needed` between them beyond that.
+    pub(super) fn has_weight_over(&self, share: u128, mut needed: u128) -> bool {
+        let larger =
+            self.tenants_by_weight.iter().rev().map(|(weight, _)| *weight).take_while(|&weight| weight > share);
+        std::iter::once(self.shared.size().weight).chain(larger).any(|weight| {
+            needed = needed.saturating_sub(weight.saturating_sub(share));
+            needed == 0
+        })
+    }
+
     /// Every change to a lane other than the shared one goes through here.
     pub(super) fn edit<R>(&mut self, owner: Owner, change: impl FnOnce(&mut Lane<T>) -> R) -> R {
         if owner == Owner::Shared {

@@ -114,6 +114,7 @@ pub(crate) struct Queue<T> {
     phase: Phase,
     /// How many calls are between cancelling everything and admitting the replacement.
     presses_stopped: usize,
+    latest_press: u64,
     /// Why no worker can start, while the pool is unavailable.
     outage: Option<String>,
 }
@@ -140,6 +141,7 @@ impl<T: Clone> Queue<T> {
             is_unsettled: false,
             phase: Phase::Open,
             presses_stopped: 0,
+            latest_press: 0,
             outage: None,
         };
         (0..settings.initial_workers()).for_each(|_| _ = queue.crew.hire());
@@ -174,7 +176,7 @@ impl<T: Clone> Queue<T> {
 
     /// The waiting jobs that one more worker could start.
     pub(crate) fn waiting_for_a_worker(&self) -> usize {
-        (self.lanes.for_anyone().ready + self.waiters.len()).min(self.throttle.room(self.crew.running()))
+        (self.lanes.all().ready + self.waiters.len()).min(self.throttle.room(self.crew.running()))
     }
 
     pub(crate) fn waiting_for_room(&self) -> usize {

@@ -6,10 +6,28 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::shared::WithEffects;
 use super::*;
 use crate::Overflow;
 
 const WORKERS: usize = 3;
+
+impl SharedQueue<u64> {
+    pub(super) fn take_with_effects(&self, seat: usize, now: Time, look: Look) -> WithEffects<Next<Arc<u64>>, u64> {
+        let mut effects = Vec::new();
+        (self.take(seat, now, look, &mut effects), effects)
+    }
+
+    pub(super) fn finish_with_effects(
+        &self,
+        seat: usize,
+        ending: Ending<'_>,
+        take_next: bool,
+    ) -> WithEffects<(Finished, Next<Arc<u64>>), u64> {
+        let (mut next, mut effects) = (Next::Retry, Vec::new());
+        ((self.finish(seat, ending, take_next.then_some(&mut next), &mut effects), next), effects)
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -214,7 +232,7 @@ impl Simulation {
                     .filter(|(job, _)| job.deadline < now)
                     .map_or(started, |(job, _)| job.submitted);
                 let ending = Ending { number, ran: started..now, failure: None, panic: None, retry_at: None };
-                let ((finished, next), effects) = self.queue.finish(seat, ending, take_next);
+                let ((finished, next), effects) = self.queue.finish_with_effects(seat, ending, take_next);
                 assert_eq!(
                     finished,
                     self.model.running[seat].take().unwrap().1.map_or(Finished::AsItRan, Finished::Interrupted)
@@ -222,11 +240,11 @@ impl Simulation {
                 self.model.promote();
                 (next, effects)
             }
-            (Next::Retry, _) => self.queue.take(seat, now, Look::First),
-            (Next::Gather | Next::Nap, _) => self.queue.take(seat, now, Look::Again),
-            (Next::Spin, _) if self.queue.seems_to_have_jobs() => self.queue.take(seat, now, Look::Again),
+            (Next::Retry, _) => self.queue.take_with_effects(seat, now, Look::First),
+            (Next::Gather | Next::Nap, _) => self.queue.take_with_effects(seat, now, Look::Again),
+            (Next::Spin, _) if self.queue.seems_to_have_jobs() => self.queue.take_with_effects(seat, now, Look::Again),
             (Next::Host(_) | Next::Leave, _) => unreachable!("jobs are plain and workers stay"),
-            (Next::Spin | Next::LastLook, _) => self.queue.take(seat, now, Look::Last),
+            (Next::Spin | Next::LastLook, _) => self.queue.take_with_effects(seat, now, Look::Last),
         };
         if effects.iter().any(|effect| matches!(effect, Effect::Fail(..) | Effect::Interrupt(..))) {
             self.model.interrupt(Interruption::Timeout, |job| job.deadline <= now);

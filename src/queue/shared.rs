@@ -16,8 +16,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::admission::Allowance;
 use super::fifo::KEPT_CAPACITY;
-use super::{Effect, Ending, Entry, Finished, Look, Needs, Next, Queue, Route, Ticket};
+use super::{Effect, Ending, Entry, Finished, Look, Needs, Next, Queue, Route, Terms, Ticket};
 use crate::Error;
+use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::error::Code;
 use crate::prefetch::Spot;
@@ -26,7 +27,8 @@ use crate::prefetch::Spot;
 const PREFETCHED_JOBS: usize = 4;
 
 /// A value, with effects that must be carried out once no lock is held.
-pub(crate) type WithEffects<R, T> = (R, Vec<Effect<Arc<T>>>);
+pub(crate) type WithEffects<R, T> = (R, Effects<T>);
+type Effects<T> = Vec<Effect<Arc<T>>>;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Accepted {
@@ -44,17 +46,17 @@ struct Intake<T: ?Sized> {
 
 impl<T: ?Sized> Intake<T> {
     #[inline]
-    fn issue_ticket(&mut self, entry: &mut Entry<Arc<T>>) -> Ticket {
-        entry.terms.ticket.number = self.next_number;
+    fn issue_ticket(&mut self, terms: &mut Terms) -> Ticket {
+        terms.ticket.number = self.next_number;
         self.next_number += 1;
-        entry.terms.ticket
+        terms.ticket
     }
 }
 
 pub(crate) struct SharedQueue<T: ?Sized> {
     /// Locked before `intake`.
     queue: CachePadded<Mutex<Queue<Arc<T>>>>,
-    intake: CachePadded<Mutex<Intake<T>>>,
+    intake: CachePadded<BriefLock<Intake<T>>>,
     /// Lets a spinning worker watch for jobs without touching either lock. Only a hint.
     has_jobs: CachePadded<AtomicBool>,
     first_number: u64,
@@ -65,36 +67,43 @@ impl<T: ?Sized> SharedQueue<T> {
         let intake = Intake { arrivals: Vec::new(), allowance: Allowance::default(), next_number: first_number };
         SharedQueue {
             queue: Mutex::new(queue).into(),
-            intake: Mutex::new(intake).into(),
+            intake: BriefLock::new(intake).into(),
             has_jobs: AtomicBool::new(false).into(),
             first_number,
         }
     }
 
-    /// Numbers the entry's ticket, and admits or refuses it. `needs` is `None` for a plain job.
+    /// Accepts a plain job if the allowance covers it, and otherwise gives its task back.
     #[inline(always)]
+    pub(crate) fn offer_to_intake(&self, mut terms: Terms, task: Arc<T>) -> Result<Accepted, Arc<T>> {
+        let mut intake = self.intake.lock();
+        if !intake.allowance.spend(&terms) {
+            return Err(task);
+        }
+        let (ticket, is_first) = (intake.issue_ticket(&mut terms), intake.arrivals.is_empty());
+        intake.arrivals.push(Entry { terms, task });
+        Spot::after(&intake.arrivals).prefetch();
+        if is_first {
+            self.has_jobs.store(true, Relaxed);
+        }
+        Ok(Accepted { ticket, is_imminent: is_first && intake.allowance.is_imminent })
+    }
+
+    /// Numbers the entry's ticket, and admits or refuses it. `needs` is `None` for a plain job.
     pub(crate) fn offer(
         &self,
-        mut entry: Entry<Arc<T>>,
+        Entry { terms, task }: Entry<Arc<T>>,
         needs: Option<&Needs>,
         route: Route,
     ) -> WithEffects<Result<Accepted, Error>, T> {
-        if needs.is_none()
-            && let mut intake = self.intake.lock()
-            && intake.allowance.spend(&entry.terms)
-        {
-            let ticket = intake.issue_ticket(&mut entry);
-            let is_first = intake.arrivals.is_empty();
-            intake.arrivals.push(entry);
-            Spot::after(&intake.arrivals).prefetch();
-            if is_first {
-                self.has_jobs.store(true, Relaxed);
+        match if needs.is_none() { self.offer_to_intake(terms, task) } else { Err(task) } {
+            Ok(accepted) => (Ok(accepted), Vec::new()),
+            Err(task) => {
+                let mut verdict = Err(Error::QueueFull);
+                let ((), effects) = self.offer_all([(Entry { terms, task }, needs)], route, |given| verdict = given);
+                (verdict, effects)
             }
-            return (Ok(Accepted { ticket, is_imminent: is_first && intake.allowance.is_imminent }), Vec::new());
         }
-        let mut verdict = Err(Error::QueueFull);
-        let ((), effects) = self.offer_all([(entry, needs)], route, |given| verdict = given);
-        (verdict, effects)
     }
 
     /// Offers each entry in turn, under one lock and with one sweep of wakes at the end.
@@ -109,7 +118,7 @@ impl<T: ?Sized> SharedQueue<T> {
             let mut room = Allowance::default();
             let mut entries = entries.into_iter().peekable();
             while let Some((mut entry, needs)) = entries.next() {
-                let accepted = Accepted { ticket: intake.issue_ticket(&mut entry), is_imminent: false };
+                let accepted = Accepted { ticket: intake.issue_ticket(&mut entry.terms), is_imminent: false };
                 if needs.is_none() && room.spend(&entry.terms) {
                     queue.accept_plain(entry);
                     on_verdict(Ok(accepted));
@@ -128,28 +137,30 @@ impl<T: ?Sized> SharedQueue<T> {
         self.intake.lock().next_number += 1;
     }
 
-    pub(crate) fn take(&self, seat: usize, now: Time, look: Look) -> WithEffects<Next<Arc<T>>, T> {
-        self.take_locked(self.queue.lock(), seat, now, look)
+    pub(crate) fn take(&self, seat: usize, now: Time, look: Look, effects: &mut Effects<T>) -> Next<Arc<T>> {
+        self.take_locked(self.queue.lock(), seat, now, look, effects)
     }
 
-    /// Ends a run. With `take_next`, and if the run's result is the job's outcome, also takes the
+    /// Ends a run. Given `next`, and if the run's result is the job's outcome, also takes the
     /// worker's next step under the same lock, unless that might be to leave.
+    ///
+    /// Results go out through references here, because moving them costs a tenth of a brisk job.
     #[inline(always)]
     pub(crate) fn finish(
         &self,
         seat: usize,
         ending: Ending<'_>,
-        take_next: bool,
-    ) -> WithEffects<(Finished, Next<Arc<T>>), T> {
+        next: Option<&mut Next<Arc<T>>>,
+        effects: &mut Effects<T>,
+    ) -> Finished {
         let now = ending.ran.end;
         let mut queue = self.queue.lock();
         let finished = queue.finish(seat, ending);
         let may_leave = queue.crew[seat].is_spent || queue.crew[seat].is_retiring;
-        if finished != Finished::AsItRan || !take_next || may_leave {
-            return ((finished, Next::Retry), Vec::new());
+        if let Some(next) = next.filter(|_| finished == Finished::AsItRan && !may_leave) {
+            *next = self.take_locked(queue, seat, now, Look::First, effects);
         }
-        let (next, effects) = self.take_locked(queue, seat, now, Look::First);
-        ((finished, next), effects)
+        finished
     }
 
     #[inline(always)]
@@ -159,20 +170,22 @@ impl<T: ?Sized> SharedQueue<T> {
         seat: usize,
         now: Time,
         look: Look,
-    ) -> WithEffects<Next<Arc<T>>, T> {
+        effects: &mut Effects<T>,
+    ) -> Next<Arc<T>> {
         if queue.can_continue(seat, now) {
             queue.lanes.shared.ready.peek(PREFETCHED_JOBS - 1).inspect(|task| Spot::of(task).prefetch());
-            return (queue.start_next_plain(seat, now), Vec::new());
+            return queue.start_next_plain(seat, now);
         }
         if look == Look::First && queue.should_gather(seat) {
-            return (Next::Gather, Vec::new());
+            return Next::Gather;
         }
-        self.update_locked(queue, |queue, _| {
-            (0..PREFETCHED_JOBS)
-                .filter_map(|places| queue.lanes.shared.ready.peek(places))
-                .for_each(|task| Spot::of(task).prefetch());
+        let next;
+        (next, *effects) = self.update_locked(queue, |queue, _| {
+            let upcoming = (0..PREFETCHED_JOBS).filter_map(|places| queue.lanes.shared.ready.peek(places));
+            upcoming.for_each(|task| Spot::of(task).prefetch());
             queue.take(seat, now, look)
-        })
+        });
+        next
     }
 
     pub(crate) fn seems_to_have_jobs(&self) -> bool {

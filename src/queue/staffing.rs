@@ -99,7 +99,7 @@ impl<T: Clone> Queue<T> {
     }
 
     pub(crate) fn add_worker(&mut self) -> usize {
-        self.make_room_for(self.crew.size() + 1);
+        self.make_room_for(self.crew.size().max(self.staffing.floor()) + 1);
         self.hire()
     }
 
@@ -113,7 +113,7 @@ impl<T: Clone> Queue<T> {
     }
 
     pub(crate) fn retire_worker(&mut self, seat: usize) {
-        self.make_room_for(self.crew.size() - 1);
+        self.make_room_for(self.crew.size().max(self.staffing.floor()) - 1);
         self.dismiss(seat);
     }
 
@@ -139,6 +139,7 @@ impl<T: Clone> Queue<T> {
     pub(crate) fn worker_backing_off(&mut self, seat: usize) {
         let is_wanted = self.crew[seat].duty != Duty::Vacant && !self.crew[seat].is_retiring;
         self.crew.assign(seat, if is_wanted { Duty::BackingOff } else { Duty::Vacant });
+        self.drop_preferences_for(seat);
         self.fail_lane(Owner::Worker(seat), |_| Error::NoSuchWorker { worker: seat });
     }
 
@@ -158,9 +159,8 @@ impl<T: Clone> Queue<T> {
     /// The worker died outside any job's own code.
     pub(crate) fn worker_lost(&mut self, seat: usize, cause: &str, now: Time) {
         self.crew[seat].record_failure(format!("died: {cause}"), now);
-        while let Some(number) = self.crew[seat].runs.last().map(|run| run.terms.ticket.number)
-            && let Some(run) = self.crew.end(seat, number, now)
-        {
+        while let Some(number) = self.crew[seat].runs.last().map(|run| run.terms.ticket.number) {
+            let run = self.end_run(seat, number, now);
             self.deadlines.remove_timeout(run.deadline, run.terms.ticket);
             self.count_end(seat, &run, Some(Code::WorkerLost));
             let error = run.interruption.map_or(Error::WorkerLost, |reason| reason.error(true));

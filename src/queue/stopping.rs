@@ -41,7 +41,16 @@ impl<T: Clone> Queue<T> {
     /// Ends a job that waits, or tells one that runs.
     pub(crate) fn interrupt(&mut self, ticket: Ticket, reason: Interruption) {
         if !self.fail_waiting(ticket, reason.error(self.has_run(ticket))) {
-            self.interrupt_runs(reason, |running| running == ticket);
+            // A job without a note is a blocking one, and so the only one in its seat.
+            let alone = || {
+                self.crew
+                    .seats()
+                    .iter()
+                    .position(|seat| seat.runs.first().is_some_and(|run| run.terms.ticket == ticket))
+            };
+            let found =
+                self.notes.get(&ticket.number).map_or_else(|| alone().map(|seat| (seat, 0)), |note| note.runs_at);
+            found.into_iter().for_each(|(seat, index)| self.interrupt_run(seat, index, reason));
         }
     }
 
@@ -55,9 +64,9 @@ impl<T: Clone> Queue<T> {
     }
 
     /// A job keeps its seat until it returns; only its callers are released.
-    fn interrupt_runs(&mut self, reason: Interruption, matches: impl Fn(Ticket) -> bool) {
-        for (_, run) in self.crew.runs_mut().filter(|(_, run)| run.interruption.is_none() && matches(run.terms.ticket))
-        {
+    fn interrupt_run(&mut self, seat: usize, index: usize, reason: Interruption) {
+        let run = &mut self.crew[seat].runs[index];
+        if run.interruption.is_none() {
             run.interruption = Some(reason);
             self.deadlines.remove_timeout(run.deadline, run.terms.ticket);
             let job = Numbered { task: run.task.clone(), number: run.terms.ticket.number };
@@ -99,17 +108,22 @@ impl<T: Clone> Queue<T> {
 
     fn interrupt_all(&mut self, reason: Interruption) {
         self.fail_all_waiting(|has_run| reason.error(has_run));
-        self.interrupt_runs(reason, |_| true);
+        for seat in 0..self.crew.seats().len() {
+            (0..self.crew[seat].runs.len()).for_each(|index| self.interrupt_run(seat, index, reason));
+        }
     }
 
     pub(crate) fn cancel_all(&mut self) {
         self.interrupt_all(Interruption::Cancelled);
     }
 
-    /// Cancels every job. Until `restart_press`, so is any that arrives but the replacement.
-    pub(crate) fn stop_press(&mut self) {
+    /// Cancels every job. Until `restart_press`, so is any that arrives but the replacement
+    /// for the latest stop, whose number this returns.
+    pub(crate) fn stop_press(&mut self) -> u64 {
         self.presses_stopped += 1;
+        self.latest_press += 1;
         self.cancel_all();
+        self.latest_press
     }
 
     pub(crate) fn restart_press(&mut self) {

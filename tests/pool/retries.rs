@@ -122,3 +122,15 @@ fn a_delayed_job_starts_no_sooner_and_blocks_nothing() {
     pool.close(PATIENCE).wait();
     assert_eq!(log.after_drain(&pool), [2, 3, 4]);
 }
+
+#[test]
+fn jobs_that_back_off_count_against_the_queue() {
+    let pool = start(one_worker().queue_capacity(3));
+    let backs_off = |_: &u32| {
+        pool.submit(Submit::new(SucceedsAt(2)).retry(much_later()))
+            .inspect(|_| until(|| stats(&pool).held == stats(&pool).submitted))
+            .is_ok()
+    };
+    assert_eq!((0..20).take_while(backs_off).count(), 4);
+    pool.cancel_all();
+}

@@ -83,3 +83,40 @@ fn a_rate_limit_lets_a_burst_through_and_holds_the_rest() {
     assert!(pool.send_batch((0..9).map(|number| log.job(number))).wait().iter().all(Result::is_ok));
     assert!(began.elapsed() >= 2 * SOON);
 }
+
+#[test]
+fn a_rate_limit_with_no_queue_admits_again_once_time_has_passed() {
+    let pool = start(one_worker().queue_capacity(0).rate_limit(RateLimit::new(1, SOON)));
+    (0..3).for_each(|_| until(|| pool.run(|| ()).wait().is_ok()));
+}
+
+#[test]
+fn a_tenant_that_would_not_fit_evicts_nobody() {
+    let (pool, log) = (start(one_worker().queue_bytes(100)), Log::default());
+    let submit = |tenant, weight| pool.submit(Submit::new(log.heavy_job(0, weight)).tenant(tenant)).is_ok();
+    pool.pause();
+    assert!((0..60).all(|_| submit("a", 1)) && submit("b", 40) && !submit("c", 50));
+    assert_eq!(stats(&pool).waiting, 61);
+}
+
+#[test]
+fn a_job_never_passes_an_earlier_one_with_its_ordering_key_that_waits_for_room() {
+    let (pool, log) = (start(one_worker().queue_bytes(10).overflow(Overflow::Wait)), Log::default());
+    pool.pause();
+    let _waiting = [Submit::new(log.heavy_job(1, 5)), Submit::new(log.heavy_job(2, 10)).ordering_key("k")]
+        .map(|job| pool.send(job));
+    let behind = pool.send(Submit::new(log.heavy_job(3, 5)).ordering_key("k").worker(0));
+    pool.resume();
+    assert_eq!((behind.wait(), log.after_drain(&pool)), (Err(Error::QueueFull), vec![1, 2]));
+}
+
+#[test]
+fn the_last_worker_to_retire_runs_what_its_own_job_waits_for() {
+    let (pool, log) = (start(Pool::builder().min_workers(0).max_workers(1)), Log::default());
+    pool.pause();
+    let _chain =
+        [Submit::new(log.job(1)), Submit::new(log.job(2)).worker(0)].map(|job| pool.send(job.ordering_key("k")));
+    pool.retire_worker(0).unwrap();
+    pool.resume();
+    assert_eq!(log.after_drain(&pool), [1, 2]);
+}

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
 use actix_workpool::messages::Broadcast;
-use actix_workpool::{Error, Job, JobContext, Pool, Submit};
+use actix_workpool::{Error, Job, JobContext, Pool, Submit, WorkerNode};
 
 use crate::support::*;
 
@@ -89,4 +89,35 @@ fn a_balancers_bad_answer_or_panic_falls_back_to_any_worker() {
         assert_eq!(pool.send(WhoAmI).wait(), Ok(1));
         gate.open();
     }
+}
+
+fn least_loaded(workers: &[WorkerNode]) -> Option<usize> {
+    workers.iter().min_by_key(|worker| worker.load).map(|worker| worker.id)
+}
+
+#[test]
+fn a_balancer_sees_the_earlier_jobs_of_a_batch() {
+    let pool = start(Pool::builder().workers(3).balancer(least_loaded));
+    assert_eq!(pool.send_batch(vec![WhoAmI; 6]).wait(), [0, 1, 2, 0, 1, 2].map(Ok));
+}
+
+#[test]
+fn a_balanced_pool_still_grows_and_keeps_its_bound() {
+    let pool = start(Pool::builder().max_workers(3).queue_capacity(2).balancer(least_loaded));
+    let gate = Gate::holding(&pool, 3);
+    assert_eq!((0..10).filter(|_| pool.submit(WhoAmI).is_ok()).count(), 2);
+    gate.open();
+}
+
+#[test]
+fn balanced_jobs_go_elsewhere_when_their_worker_cannot_restart() {
+    let built = std::sync::atomic::AtomicUsize::new(0);
+    let only_twice =
+        move || if built.fetch_add(1, std::sync::atomic::Ordering::SeqCst) < 2 { Ok(()) } else { Err("no more") };
+    let pool = Pool::builder().workers(2).balancer(|_| Some(0)).start_with(only_twice).wait().unwrap();
+    pool.pause();
+    let _bad = pool.send(Account::open().charge(-1));
+    let (balanced, aimed) = (pool.send(WhoAmI), pool.send(Submit::new(WhoAmI).worker(0)));
+    pool.resume();
+    assert_eq!((balanced.wait(), aimed.wait()), (Ok(1), Err(Error::NoSuchWorker { worker: 0 })));
 }
