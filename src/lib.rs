@@ -21,8 +21,8 @@
 //! ```
 //!
 //! - [`Builder`] has every setting, and starts a [`Pool`].
-//! - [`Job`] is the work, [`Submit`] adds its options, and [`Error`] says why it gave no output.
-//! - [`Stats`] and [`Tree`] show what the pool is doing.
+//! - [`Job`] or [`AsyncJob`] is the work, [`Submit`] adds its options, and [`Error`] says why it gave no output.
+//! - [`Stats`], [`Tree`] and [`Event`] show what the pool is doing, and [`messages`] control it.
 //! - [`wire`] runs jobs that arrive as bytes.
 
 #![warn(unreachable_pub)]
@@ -83,6 +83,9 @@ pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, RunningJo
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/jobs.md")]
+#[doc = include_str!("../docs/async.md")]
+#[doc = include_str!("../docs/batches.md")]
+#[doc = include_str!("../docs/scheduling.md")]
 #[doc = include_str!("../docs/supervision.md")]
 #[doc = include_str!("../docs/idempotency.md")]
 #[doc = include_str!("../docs/monitoring.md")]
