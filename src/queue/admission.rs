@@ -126,7 +126,8 @@ impl<T: Clone> Queue<T> {
     /// A balancer's choice of a busy worker must not get round the queue's capacity, or keep the
     /// pool from growing.
     fn may_line_up_behind(&self, seat: &Seat<T>, id: usize) -> bool {
-        let is_free = seat.runs().is_empty() && self.waiting_for(id) == 0 && self.free_seats(false) > 0;
+        let has_nothing_to_take = self.waiting_for(id) + self.lanes.for_anyone().ready == 0;
+        let is_free = seat.runs().is_empty() && has_nothing_to_take && self.free_seats(false) > 0;
         is_free || !self.can_grow() && self.waiting() < self.settings.jobs
     }
 
