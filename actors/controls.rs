@@ -97,7 +97,7 @@ impl<J: Job + Clone> Handler<Broadcast<J>> for Scheduler<J::State> {
 
     fn handle(&mut self, Broadcast(job): Broadcast<J>, _: &mut Context<Self>) -> Self::Result {
         let engine = self.engine.clone();
-        Later(Box::new(move |route| batch::broadcast(&engine, &job, route)))
+        Later(Box::new(move |route| batch::broadcast(&engine, job, route)))
     }
 }
 

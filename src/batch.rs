@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::contain::{contain, discard};
 use crate::engine::{Admission, Engine, Slot};
 use crate::error::Outcome;
 use crate::queue::Route;
-use crate::{Job, Pending, Reply, Submit, clock};
+use crate::{Error, Job, Pending, Reply, Submit, clock};
 
 /// A batch sleeps until the last of so many jobs has ended, so that it is not woken for each.
 const AWAITED_TOGETHER: usize = 512;
@@ -56,14 +57,21 @@ fn outcomes<J: Job>(engine: &Arc<Engine>, admissions: Admissions<J>, route: Rout
     })
 }
 
-pub(crate) fn broadcast<J: Job + Clone>(engine: &Arc<Engine>, job: &J, route: Route) -> Pending<WorkerOutcomes<J>> {
+pub(crate) fn broadcast<J: Job + Clone>(engine: &Arc<Engine>, job: J, route: Route) -> Pending<WorkerOutcomes<J>> {
     let workers: Vec<usize> = engine.update(|queue| {
         let seats = queue.crew().seats();
         (0..seats.len()).filter(|&id| seats[id].is_addressable()).collect()
     });
-    let outcomes =
-        send(engine, workers.iter().map(|&id| Submit::new(job.clone()).worker(id).priority(i32::MAX)), route);
-    Pending::new(async { workers.into_iter().zip(outcomes.await).collect() })
+    // This may be the Scheduler's thread. If one copy cannot be made, no worker runs any.
+    let copy = |&id: &usize| Submit::new(job.clone()).worker(id).priority(i32::MAX);
+    let copies = contain(|| workers.iter().map(copy).collect::<Vec<_>>());
+    discard(job);
+    match copies.map(|copies| send(engine, copies.into_iter(), route)) {
+        Ok(outcomes) => Pending::new(async { workers.into_iter().zip(outcomes.await).collect() }),
+        Err(message) => Pending::new(async move {
+            workers.into_iter().map(|id| (id, Err(Error::Panicked { message: message.clone() }))).collect()
+        }),
+    }
 }
 
 pub(crate) fn stop_the_press<J: Job>(

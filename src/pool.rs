@@ -83,7 +83,7 @@ impl<S: 'static> Pool<S> {
     /// Runs a clone of `job` on every worker that the pool has now, ahead of its other jobs, and
     /// gives each worker's outcome by its id.
     pub fn broadcast<J: Job<State = S> + Clone>(&self, job: J) -> Pending<WorkerOutcomes<J>> {
-        batch::broadcast(&self.engine, &job, AWAITED)
+        batch::broadcast(&self.engine, job, AWAITED)
     }
 
     /// In one step, cancels every job that waits or runs, and admits `replacement` as a batch,

@@ -35,6 +35,33 @@ async fn a_broadcast_reaches_every_worker_ahead_of_the_queue() {
     assert_eq!(pool.address().send(Broadcast(WhoAmI)).await.unwrap(), expected);
 }
 
+#[actix_web::test]
+async fn a_broadcast_whose_clone_panics_fails_without_harming_the_scheduler() {
+    struct Unclonable(PanicOnDrop);
+
+    impl Clone for Unclonable {
+        fn clone(&self) -> Self {
+            panic!("cloned")
+        }
+    }
+
+    impl Job for Unclonable {
+        type State = ();
+        type Output = ();
+        type Error = Infallible;
+
+        fn run(self, _: &mut (), _: &JobContext) -> Result<(), Infallible> {
+            Ok(())
+        }
+    }
+
+    let pool = start(Pool::builder().workers(2));
+    let expected = BTreeMap::from([0, 1].map(|id| (id, Err(Error::Panicked { message: "cloned".into() }))));
+    assert_eq!(pool.broadcast(Unclonable(PanicOnDrop)).await, expected);
+    assert_eq!(pool.address().send(Broadcast(Unclonable(PanicOnDrop))).await.unwrap(), expected);
+    assert_eq!((tree(&pool).scheduler.restarts, stats(&pool).submitted), (0, 0));
+}
+
 #[test]
 fn an_aimed_job_waits_for_its_worker_and_fails_at_once_if_that_is_missing_or_full() {
     let (pool, gate) = (start(Pool::builder().workers(2).worker_capacity(2)), Gate::default());
