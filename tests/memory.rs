@@ -1,14 +1,28 @@
 //! What the pool allocates. One test, because the allocator's counts are the whole process's.
 
+use std::convert::Infallible;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use actix_workpool::Pool;
 use actix_workpool::wire::{Envelope, Frame};
+use actix_workpool::{Job, JobContext, Pool, Submit};
 use peak_alloc::PeakAlloc;
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
+
+#[derive(serde::Serialize)]
+struct Nothing;
+
+impl Job for Nothing {
+    type State = ();
+    type Output = ();
+    type Error = Infallible;
+
+    fn run(self, _: &mut (), _: &JobContext) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
 
 /// The most that `code` had allocated at once.
 fn peak_of(code: impl FnOnce()) -> usize {
@@ -60,6 +74,21 @@ fn waiting_jobs_are_small_and_leave_nothing_behind() {
     assert!(HEAP.current_usage().saturating_sub(before) < 1 << 20);
 }
 
+fn keys_are_small_however_long() {
+    const KEYS: usize = 60_000;
+    let pool = Pool::builder().workers(1).start().wait().unwrap();
+    let before = HEAP.current_usage();
+    for number in 1..=KEYS {
+        let job = Submit::new(Nothing).idempotency_key(format!("{number:0>200}"));
+        pool.send(job).wait().unwrap();
+        if number % 10_000 == 0 {
+            let per_key = (HEAP.current_usage() - before) / number;
+            println!("{per_key} bytes for each of {number} keys");
+            assert!(per_key <= 256);
+        }
+    }
+}
+
 fn pools_give_everything_back() {
     let cycle = || {
         let pool = Pool::builder().workers(2).start().wait().unwrap();
@@ -76,5 +105,6 @@ fn pools_give_everything_back() {
 fn memory_follows_the_work() {
     hostile_frames_cost_next_to_nothing();
     waiting_jobs_are_small_and_leave_nothing_behind();
+    keys_are_small_however_long();
     pools_give_everything_back();
 }

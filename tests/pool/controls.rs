@@ -1,12 +1,13 @@
 //! Pausing, stopping the press, and the controls as messages.
 
 use std::convert::Infallible;
+use std::sync::Barrier;
 use std::thread;
 
 use actix_workpool::messages::{
     AddWorker, CancelAll, Close, Drain, GetStats, Pause, Resize, Resume, RetireWorker, StopThePress,
 };
-use actix_workpool::{Error, Health, Pool, PressWorkers, Submit, job_fn};
+use actix_workpool::{Error, Health, Pending, Pool, PressWorkers, Submit, job_fn};
 
 use crate::support::*;
 
@@ -68,6 +69,29 @@ fn no_job_slips_in_between_the_cancelling_and_the_replacement() {
     });
     pool.cancel_all();
     assert_eq!(stats(&pool).waiting, 0);
+}
+
+#[test]
+fn of_two_who_stop_the_press_at_once_one_replacement_runs_whole() {
+    let (pool, together) = (start(one_worker()), Barrier::new(2));
+    for _ in 0..300 {
+        let log = Log::default();
+        pool.pause();
+        let stop = |number| {
+            together.wait();
+            pool.stop_the_press(PressWorkers::Keep, [log.job(number), log.job(number)])
+        };
+        let replacements = thread::scope(|scope| {
+            let rival = scope.spawn(|| stop(1));
+            [stop(0), rival.join().unwrap()]
+        });
+        pool.resume();
+        let [first, second] = replacements.map(Pending::wait);
+        let ran = log.after_drain(&pool);
+        let (winner, loser) = if ran == [0, 0] { (first, second) } else { (second, first) };
+        assert_eq!(winner, [Ok(ran[0]), Ok(ran[0])]);
+        assert_eq!(loser, vec![Err(Error::Cancelled { started: false }); 2]);
+    }
 }
 
 #[actix_web::test]

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use actix_workpool::{Autoscale, ControlError, Event, Health, Pool, StartError, Submit, job_fn};
+use actix_workpool::{Autoscale, ControlError, Error, Event, Health, Pool, StartError, Submit, job_fn};
 
 use crate::support::*;
 
@@ -154,6 +154,35 @@ fn a_start_that_takes_too_long_counts_as_failed_and_is_replaced() {
     let failed = Pool::builder().start_timeout(SOON).start_with(hangs).wait();
     assert!(matches!(failed, Err(StartError::Worker { cause }) if cause.contains("start_timeout")));
     never.open();
+}
+
+#[test]
+fn sixteen_hung_factories_stop_further_starts_until_they_return() {
+    let (hang, calls) = (Gate::default(), AtomicUsize::new(0));
+    let gate = hang.clone();
+    let later_ones_hang = move || {
+        if calls.fetch_add(1, Ordering::SeqCst) > 0 {
+            gate.pass();
+        }
+        Ok::<_, Infallible>(())
+    };
+    let builder = Pool::builder().workers(1).start_timeout(Duration::from_millis(500));
+    let pool = builder.start_with(later_ones_hang).wait().unwrap();
+    let mut events = pool.events().unwrap();
+    pool.resize(17..=17).unwrap();
+    for _ in 0..16 {
+        next_event(&mut events, |event| matches!(event, Event::WorkerExited { .. }).then_some(()));
+    }
+
+    assert!(matches!(pool.run(|| panic!("the last worker goes")).wait(), Err::<(), _>(Error::Panicked { .. })));
+    let refusal = pool.run(|| ()).wait();
+    assert!(
+        matches!(&refusal, Err(Error::Unavailable { cause }) if cause.contains("16 state factories")),
+        "{refusal:?}"
+    );
+    assert_eq!(hang.entered.count(), 16);
+    hang.open();
+    until(|| pool.run(|| ()).wait().is_ok());
 }
 
 #[test]
