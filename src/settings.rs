@@ -185,12 +185,7 @@ impl Settings {
         let problems = [
             ("autoscale", self.autoscale.and_then(|autoscale| autoscale.problem())),
             ("adaptive_limit", self.adaptive_limit.and_then(|limit| limit.problem())),
-            (
-                "rate_limit",
-                self.rate_limit
-                    .filter(|limit| !limit.is_valid())
-                    .map(|_| "needs jobs, a period and a burst above zero"),
-            ),
+            ("rate_limit", self.rate_limit.and_then(|limit| limit.problem())),
         ];
         problems
             .into_iter()

@@ -25,8 +25,9 @@ impl RateLimit {
         RateLimit { burst: jobs, ..self }
     }
 
-    pub(crate) fn is_valid(&self) -> bool {
-        self.jobs > 0 && self.burst > 0 && !self.period.is_zero()
+    pub(crate) fn problem(&self) -> Option<&'static str> {
+        let has_a_zero = self.jobs == 0 || self.burst == 0 || self.period.is_zero();
+        has_a_zero.then_some("needs jobs, a period and a burst above zero")
     }
 }
 

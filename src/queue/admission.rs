@@ -157,7 +157,7 @@ impl<T: Clone> Queue<T> {
     /// admits does not depend on how fast workers wake, and capacity 0 means "run now".
     fn free_seats(&self, for_async: bool) -> usize {
         let seats = self.crew.room(self.staffing.ceiling(), for_async.then_some(self.settings.async_jobs_per_worker));
-        seats.min(self.throttle.room(self.crew.running()))
+        seats.min(self.starts_allowed())
     }
 
     /// The jobs and bytes that must leave before this one fits.

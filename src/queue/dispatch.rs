@@ -148,7 +148,7 @@ impl<T: Clone> Queue<T> {
     /// have ended, or a stream of async jobs would starve the blocking job.
     pub(super) fn next_for(&mut self, id: usize) -> Option<(Owner, Needs)> {
         let seat = &self.crew[id];
-        if seat.is_spent || self.throttle.room(self.crew.running()) == 0 {
+        if seat.is_spent || self.starts_allowed() == 0 {
             return None;
         }
         let (owner, terms) = self.lanes.next_for(id, self.crew.takes_own_jobs_only(id))?;
@@ -191,7 +191,6 @@ impl<T: Clone> Queue<T> {
         let run_nanos = ran.end.nanos_since(ran.start);
         self.crew[seat].record_run(run_nanos, run_nanos >= self.settings.slow_nanos);
         self.pace.job_ended(run_nanos);
-        self.deadlines.remove_timeout(run.deadline, run.terms.ticket);
         if run.terms.deadline < ran.end {
             let times = [run.terms.submitted, ran.start, run.terms.deadline];
             self.shedding.missed(times, ran.end, self.crew[seat].typical_run_nanos);
@@ -218,7 +217,9 @@ impl<T: Clone> Queue<T> {
     #[inline(always)]
     pub(super) fn end_run(&mut self, seat: usize, number: u64, now: Time) -> Run<T> {
         let index = if self.notes.is_empty() { 0 } else { self.forget_run(seat, number) };
-        self.crew.end(seat, index, now)
+        let run = self.crew.end(seat, index, now);
+        self.deadlines.remove_timeout(run.deadline, run.terms.ticket);
+        run
     }
 
     /// Returns the run's index in its seat, which the seat's last run is about to take.

@@ -82,9 +82,7 @@ impl<T: Clone> Queue<T> {
     /// Gives the jobs that a balancer chose this worker for to any worker.
     pub(super) fn drop_preferences_for(&mut self, seat: usize) {
         let owner = Owner::Worker(seat);
-        let entries: Vec<_> = self
-            .lanes
-            .edit(owner, |lane| std::iter::from_fn(|| lane.held.pop().or_else(|| lane.ready.pop())).collect());
+        let entries: Vec<_> = self.lanes.edit(owner, |lane| std::iter::from_fn(|| lane.pop_any()).collect());
         for entry in entries {
             if let Some(note) =
                 self.notes.get_mut(&entry.terms.ticket.number).filter(|note| note.needs.owner_is_preference)

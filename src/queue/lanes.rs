@@ -36,6 +36,11 @@ impl<T> Lane<T> {
         Size { ready: self.ready.len(), held: self.held.len(), weight: self.ready.weight() + self.held.weight() }
     }
 
+    /// For emptying the lane. Held jobs go first, or ending each job would release the next in its chain.
+    pub(super) fn pop_any(&mut self) -> Option<Entry<T>> {
+        self.held.pop().or_else(|| self.ready.pop())
+    }
+
     pub(super) fn oldest(&mut self) -> Option<Terms> {
         self.ready.oldest().into_iter().chain(self.held.oldest()).min_by_key(|terms| terms.ticket.number)
     }

@@ -155,6 +155,11 @@ impl<T: Clone> Queue<T> {
         self.notes.is_empty() && self.waiters.is_empty() && !self.throttle.is_on() && !self.is_unsettled
     }
 
+    /// How many more jobs the throttle lets start now.
+    fn starts_allowed(&self) -> usize {
+        self.throttle.room(self.crew.running())
+    }
+
     /// Follows through on any change, and returns what the outside world must now do.
     fn settle(&mut self) -> Vec<Effect<T>> {
         self.is_unsettled = false;
@@ -176,7 +181,7 @@ impl<T: Clone> Queue<T> {
 
     /// The waiting jobs that one more worker could start.
     pub(crate) fn waiting_for_a_worker(&self) -> usize {
-        (self.lanes.all().ready + self.waiters.len()).min(self.throttle.room(self.crew.running()))
+        (self.lanes.all().ready + self.waiters.len()).min(self.starts_allowed())
     }
 
     pub(crate) fn waiting_for_room(&self) -> usize {

@@ -161,7 +161,6 @@ impl<T: Clone> Queue<T> {
         self.crew[seat].record_failure(format!("died: {cause}"), now);
         while let Some(number) = self.crew[seat].runs.last().map(|run| run.terms.ticket.number) {
             let run = self.end_run(seat, number, now);
-            self.deadlines.remove_timeout(run.deadline, run.terms.ticket);
             self.count_end(seat, &run, Some(Code::WorkerLost));
             let error = run.interruption.map_or(Error::WorkerLost, |reason| reason.error(true));
             self.effects.push(Effect::Fail(Numbered { task: run.task, number }, error));

@@ -1,5 +1,6 @@
 //! Ending jobs early, pausing and closing.
 
+use super::lanes::Lane;
 use super::{Effect, Entry, Numbered, Owner, Queue, Ticket};
 use crate::Error;
 
@@ -88,8 +89,7 @@ impl<T: Clone> Queue<T> {
 
     /// `error` is told whether the job has run before.
     pub(super) fn fail_lane(&mut self, owner: Owner, error: impl Fn(bool) -> Error) {
-        // Held jobs first, or each failure would release the next in its chain.
-        while let Some(entry) = self.lanes.edit(owner, |lane| lane.held.pop().or_else(|| lane.ready.pop())) {
+        while let Some(entry) = self.lanes.edit(owner, Lane::pop_any) {
             let error = error(self.has_run(entry.terms.ticket));
             self.fail(entry, error);
         }

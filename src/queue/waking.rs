@@ -17,7 +17,7 @@ impl<T: Clone> Queue<T> {
                 self.rouse(seat);
             }
         }
-        let startable = self.lanes.for_anyone().ready.min(self.throttle.room(self.crew.running()));
+        let startable = self.lanes.for_anyone().ready.min(self.starts_allowed());
         while startable > self.crew.count(Duty::Searching)
             && let Some(seat) = self.sleeper_to_call()
         {
