@@ -15,5 +15,5 @@ pub(crate) use self::controls::{DrainBy, Relay};
 pub use self::ledger::{GetLedgerStats, Ledger};
 pub use self::scheduler::Scheduler;
 pub use self::supervisor::{GetTree, Supervisor};
-pub(crate) use self::system::{PoolSystem, begin_close};
+pub(crate) use self::system::{PoolSystem, WeakSystem, begin_close};
 pub(crate) use self::worker::{LocalRuntime, StateFactory};

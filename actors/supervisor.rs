@@ -93,7 +93,7 @@ impl Supervisor {
         });
         let workers_left = self.threads.count();
         let by_worker: Vec<Vec<_>> = self.engine.update(|queue| {
-            let seats = queue.crew().seats().iter().enumerate().filter(|(_, seat)| !seat.runs().is_empty());
+            let seats = queue.crew().seats().iter().enumerate().filter(|(_, seat)| seat.is_occupied());
             seats.map(|(id, seat)| RunningJob::all_in(id, seat, now).collect()).collect()
         });
         let linger = if workers_left > by_worker.len() { LINGER_FOR_THREADS } else { LINGER_FOR_JOBS };
@@ -230,7 +230,7 @@ impl Handler<GetTree> for Supervisor {
             supervisor,
             scheduler,
             ledger,
-            workers: self.engine.update(|queue| WorkerNode::all(queue, now)),
+            workers: self.engine.update(|queue| WorkerNode::all(&self.engine, queue, now)),
         })
     }
 }

@@ -37,7 +37,20 @@ pub(crate) struct PoolSystem<S: 'static> {
     thread: Arc<Mutex<Option<JoinHandle<()>>>>,
 }
 
+pub(crate) type WeakSystem<S> = Box<dyn Fn() -> Option<PoolSystem<S>> + Send + Sync>;
+
 impl<S> PoolSystem<S> {
+    /// Gives a way back to the addresses that does not keep the pool alive.
+    pub(crate) fn downgrade(&self) -> WeakSystem<S> {
+        let (supervisor, scheduler, ledger) =
+            (self.supervisor.downgrade(), self.scheduler.downgrade(), self.ledger.downgrade());
+        let (report, thread) = (self.report.clone(), self.thread.clone());
+        Box::new(move || {
+            let (supervisor, scheduler, ledger) = (supervisor.upgrade()?, scheduler.upgrade()?, ledger.upgrade()?);
+            Some(PoolSystem { supervisor, scheduler, ledger, report: report.clone(), thread: thread.clone() })
+        })
+    }
+
     /// `while_open` is dropped when the pool has closed, before anyone is told so.
     pub(crate) fn start(
         engine: Arc<Engine>,
@@ -61,6 +74,7 @@ impl<S> PoolSystem<S> {
                 Err(error) => return drop(runtime_failed.send(error)),
             };
             drop(runtime_failed);
+            *engine.runtime.lock() = Some(runtime.handle().clone());
             let start_actors = |report_tx| {
                 let senders = (
                     scheduler_mailbox.sender_producer(),
@@ -84,6 +98,7 @@ impl<S> PoolSystem<S> {
             };
             run(runtime, start_actors, |report| {
                 drop(while_open);
+                closing.runtime.lock().take();
                 closing.announcer.close();
                 publish.send_replace(Some(report));
             });

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{self, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{hint, io, thread};
 
 use actix::dev::channel::{AddressReceiver, channel};
@@ -18,14 +18,11 @@ use tokio::runtime::Handle;
 
 use super::Supervisor;
 use super::supervisor::{News, WorkerReport};
-use crate::clock;
 use crate::contain::{contain, discard};
-use crate::engine::{Bell, Engine, SharedTask, Turn};
+use crate::engine::{Bell, Engine, SharedTask, Turn, here};
 use crate::queue::{Look, Next, Numbered};
-
-/// About what it costs to put a thread to sleep and wake it again. The spinner gives its core to
-/// any thread that wants it.
-const SPIN: Duration = Duration::from_micros(25);
+use crate::spin::{BEFORE_SLEEP, spin};
+use crate::{clock, family};
 
 /// Long enough for a submitter to add several brisk jobs.
 const GATHER: Duration = Duration::from_nanos(1500);
@@ -110,7 +107,8 @@ impl Assignment {
             Ok(state) => Some(state),
             Err(cause) => return self.report(News::FailedToStart(cause)),
         };
-        let (engine, seat, bell) = (self.engine.clone(), self.seat, self.engine.worker_bell(self.seat));
+        let (engine, seat, bell) = (self.engine.clone(), self.seat, self.engine.desk(self.seat).bell.clone());
+        let _here = here::enter(&engine, seat);
         engine.update(|queue| queue.worker_ready(seat, clock::now()));
         self.report(News::Ready);
 
@@ -167,9 +165,15 @@ impl Worker {
                 }
                 Next::Host(job) => {
                     let runtime = self.runtime.get().unwrap_or_else(|cause| panic!("{cause}"));
+                    let _hosting = here::host();
                     runtime.block_on(host(engine, seat, &self.bell, state, job));
                     // Hosting has heard the bell, which may have rung for the mailbox too.
                     self.bell.ring();
+                    Next::Retry
+                }
+                Next::Steal(victim) => {
+                    family::help(victim, state);
+                    now = None;
                     Next::Retry
                 }
                 Next::Retry => engine.take(seat, Look::First),
@@ -177,7 +181,7 @@ impl Worker {
                     spin(GATHER, hint::spin_loop, || false);
                     engine.take(seat, Look::Again)
                 }
-                Next::Spin if spin(SPIN, thread::yield_now, || engine.seems_to_have_jobs()) => {
+                Next::Spin if spin(BEFORE_SLEEP, thread::yield_now, || engine.seems_to_have_jobs()) => {
                     engine.take(seat, Look::Again)
                 }
                 Next::Spin | Next::LastLook => engine.take(seat, Look::Last),
@@ -218,18 +222,6 @@ async fn host(engine: &Engine, seat: usize, bell: &Bell, state: &dyn Any, first:
         Poll::Pending
     })
     .await;
-}
-
-/// Says whether `is_over` came true within `limit`.
-fn spin(limit: Duration, relax: fn(), is_over: impl Fn() -> bool) -> bool {
-    let began = Instant::now();
-    while began.elapsed() < limit {
-        relax();
-        if is_over() {
-            return true;
-        }
-    }
-    false
 }
 
 fn stand_by(engine: &Engine, seat: usize) -> Next<SharedTask> {

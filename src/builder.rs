@@ -10,11 +10,12 @@ use std::time::Duration;
 use crate::actors::{LocalRuntime, PoolSystem, StateFactory};
 use crate::clock::nanos;
 use crate::engine::Engine;
+use crate::hook::Hook;
 use crate::metrics::Registration;
 use crate::names::NameInUse;
 use crate::settings::{Balancer, Settings};
 use crate::wire::JobRegistry;
-use crate::{AdaptiveLimit, Autoscale, Overflow, Pending, Pool, RateLimit, WorkerNode};
+use crate::{AdaptiveLimit, Autoscale, JobEvent, Overflow, Pending, Pool, RateLimit, WorkerNode};
 
 /// A pool's settings, from [`Pool::builder`]. They are checked when the pool starts.
 #[must_use = "a builder does nothing until it is started"]
@@ -99,7 +100,8 @@ impl<S> Builder<S> {
         self
     }
 
-    /// The size of each worker's stack. Default: that of `std::thread`, usually 2 MiB.
+    /// The size of each worker's stack. Jobs may nest one level for each 8 KiB of it.
+    /// Default: that of `std::thread`, usually 2 MiB, and 256 levels.
     pub fn stack_size(mut self, bytes: usize) -> Self {
         self.settings.stack_size = Some(bytes);
         self
@@ -256,6 +258,13 @@ impl<S> Builder<S> {
         self
     }
 
+    /// Calls `hook` at each [stage](crate::JobStage) of each job, on the thread where that happens.
+    /// It holds the job up, so it should be quick. Default: none, which costs nothing.
+    pub fn on_job(mut self, hook: impl Fn(&JobEvent) + Send + Sync + 'static) -> Self {
+        self.settings.hook = Some(Hook::new(hook));
+        self
+    }
+
     /// Publishes the pool's metrics in `registry`, labelled with its name, until it has closed.
     pub fn metrics(mut self, registry: &prometheus::Registry) -> Self {
         self.metrics = Some(registry.clone());
@@ -293,6 +302,7 @@ impl<S> Builder<S> {
     fn launch(mut self, factory: StateFactory) -> Result<Pending<Result<Pool<S>, StartError>>, StartError> {
         self.settings.check()?;
         self.jobs.check()?;
+        self.settings.max_workers = Some(self.settings.max_workers());
         if self.settings.queue_capacity_is_auto {
             self.settings.queue.jobs = self.settings.max_workers().pow(2);
         }

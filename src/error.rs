@@ -52,6 +52,18 @@ pub enum Error<E = Infallible> {
         /// Whether the job had started, or may yet start for another caller of its key.
         started: bool,
     },
+    /// `deadlock`: a job waited for this one, which its own pool could not end until that job had.
+    #[error("a job waited for another that its own pool cannot run until it returns; use cx.spawn and cx.wait")]
+    Deadlock {
+        /// Whether the job had started, or may yet start for another caller of its key.
+        started: bool,
+    },
+    /// `too_deep`: a child was spawned past the deepest nesting that a worker's stack is sized for.
+    #[error("jobs nest at most {limit} deep; a larger stack_size allows more")]
+    TooDeep {
+        /// The most generations below a submitted job.
+        limit: usize,
+    },
     /// `unavailable`: the pool has no worker and cannot start one.
     #[error("no worker can start: {cause}")]
     Unavailable {
@@ -127,11 +139,15 @@ impl<E> Error<E> {
     /// Whether the job may have had effects. If not, it is safe to submit again.
     pub fn started(&self) -> bool {
         match self {
-            Error::Timeout { started } | Error::Cancelled { started } | Error::Closed { started } => *started,
+            Error::Timeout { started }
+            | Error::Cancelled { started }
+            | Error::Closed { started }
+            | Error::Deadlock { started } => *started,
             Error::Failed(_)
             | Error::JoinedJobFailed(_)
             | Error::Panicked { .. }
             | Error::WorkerLost
+            | Error::TooDeep { .. }
             | Error::KeySpent(_)
             | Error::BadOutput { .. } => true,
             Error::QueueFull
@@ -160,6 +176,8 @@ impl<E> Error<E> {
             Error::Timeout { started } => Error::Timeout { started },
             Error::Cancelled { started } => Error::Cancelled { started },
             Error::Closed { started } => Error::Closed { started },
+            Error::Deadlock { started } => Error::Deadlock { started },
+            Error::TooDeep { limit } => Error::TooDeep { limit },
             Error::Unavailable { cause } => Error::Unavailable { cause },
             Error::NoSuchWorker { worker } => Error::NoSuchWorker { worker },
             Error::KeyReused => Error::KeyReused,
@@ -180,6 +198,7 @@ impl<E> Error<E> {
             Error::Timeout { started: false } => Some(Error::Timeout { started: false }),
             Error::Cancelled { started: false } => Some(Error::Cancelled { started: false }),
             Error::Closed { started: false } => Some(Error::Closed { started: false }),
+            Error::Deadlock { started: false } => Some(Error::Deadlock { started: false }),
             Error::Evicted => Some(Error::Evicted),
             Error::Unavailable { cause } => Some(Error::Unavailable { cause: cause.clone() }),
             &Error::NoSuchWorker { worker } => Some(Error::NoSuchWorker { worker }),
@@ -201,6 +220,8 @@ impl<E> Error<E> {
             Error::Timeout { .. } => Code::Timeout,
             Error::Cancelled { .. } => Code::Cancelled,
             Error::Closed { .. } => Code::Closed,
+            Error::Deadlock { .. } => Code::Deadlock,
+            Error::TooDeep { .. } => Code::TooDeep,
             Error::Unavailable { .. } => Code::Unavailable,
             Error::NoSuchWorker { .. } => Code::NoSuchWorker,
             Error::KeyReused => Code::KeyReused,
@@ -220,6 +241,16 @@ impl Error {
     /// The pool's own error, as an error of any job.
     pub(crate) fn widen<E>(self) -> Error<E> {
         self.map(|never| match never {})
+    }
+}
+
+/// Lets a job whose own error is an [`Error`] use `?` on children of its own kind.
+impl<E> From<Error<Error<E>>> for Error<E> {
+    fn from(error: Error<Error<E>>) -> Self {
+        match error {
+            Error::Failed(inner) => inner,
+            other => other.map(|_| unreachable!("only `Failed` holds the job's error")),
+        }
     }
 }
 
@@ -248,6 +279,8 @@ codes! {
     Timeout => "timeout",
     Cancelled => "cancelled",
     Closed => "closed",
+    Deadlock => "deadlock",
+    TooDeep => "too_deep",
     Unavailable => "unavailable",
     NoSuchWorker => "no_such_worker",
     KeyReused => "key_reused",

@@ -7,7 +7,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use crate::engine::{Admission, Departure, Engine, RelayId, Slot, SlotOwner};
+use futures_util::future::FusedFuture;
+
+use crate::engine::{Admission, Departure, Engine, RelayId, Slot, SlotOwner, here};
 use crate::pending::block_on;
 use crate::queue::Place;
 use crate::{Error, Job, JobId, Refused};
@@ -27,6 +29,8 @@ pub struct JobHandle<T, E = Infallible> {
     relay: RelayId,
     yields_left: u8,
     is_done_with: bool,
+    /// The queue knows that a job of the same pool waits here.
+    blocks_a_job: bool,
 }
 
 impl<T, E> JobHandle<T, E> {
@@ -39,14 +43,25 @@ impl<T, E> JobHandle<T, E> {
     {
         match &admission.verdict {
             Ok(place) => Ok(JobHandle::new(admission.submission, engine, *place, admission.is_imminent)),
-            Err(error) => Err(Refused { error: error.clone(), submit: Box::new(admission.into_submit()) }),
+            Err(error) => {
+                let error = error.clone();
+                Err(admission.into_refused(engine, error))
+            }
         }
     }
 
     #[inline(always)]
     fn new(owner: Arc<dyn SlotOwner<T, E>>, engine: &Arc<Engine>, place: Option<Place>, is_imminent: bool) -> Self {
         let yields_left = if is_imminent { YIELDS } else { 0 };
-        JobHandle { owner, engine: engine.clone(), place, relay: RelayId::default(), yields_left, is_done_with: false }
+        JobHandle {
+            owner,
+            engine: engine.clone(),
+            place,
+            relay: RelayId::default(),
+            yields_left,
+            is_done_with: false,
+            blocks_a_job: false,
+        }
     }
 
     /// Cancels the job, unless it has ended. A waiting job never starts. A running one sees
@@ -69,6 +84,43 @@ impl<T, E> JobHandle<T, E> {
     /// Blocks this thread until the outcome is there.
     pub fn wait(self) -> Result<T, Error<E>> {
         block_on(self)
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    pub(crate) fn slot(&self) -> &Slot<T, E> {
+        self.owner.slot()
+    }
+
+    #[inline(always)]
+    fn poll_slot<R>(&mut self, poll: impl FnOnce(&Slot<T, E>, RelayId) -> Poll<R>) -> Poll<R> {
+        let relay = mem::replace(&mut self.relay, RelayId::of_this_thread());
+        let polled = poll(self.owner.slot(), self.relay);
+        if polled.is_ready() {
+            self.engine.courier.relay(relay);
+        }
+        let blocks_a_job = polled.is_pending() && here::is_worker_of(&self.engine);
+        if blocks_a_job || self.blocks_a_job {
+            self.set_blocking(blocks_a_job);
+        }
+        polled
+    }
+
+    #[cold]
+    fn set_blocking(&mut self, blocks_a_job: bool) {
+        self.blocks_a_job = blocks_a_job;
+        match self.place {
+            Some(place) if blocks_a_job => here::begin_wait(place),
+            Some(place) => self.engine.update(|queue| queue.end_wait(place)),
+            None => {}
+        }
+    }
+
+    /// Polls without taking the outcome.
+    pub(crate) fn poll_finished(&mut self, cx: &Context<'_>) -> Poll<()> {
+        self.poll_slot(|slot, relay| slot.poll_filled(cx, relay))
     }
 
     fn leave(&self, departure: Departure) {
@@ -95,21 +147,28 @@ impl<T, E> Future for JobHandle<T, E> {
     type Output = Result<T, Error<E>>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let relay = mem::replace(&mut self.relay, RelayId::of_this_thread());
         if self.yields_left > 0 && !self.is_finished() {
             self.yields_left -= 1;
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let outcome = ready!(self.owner.slot().poll(cx, self.relay));
-        self.engine.courier.relay(relay);
+        let outcome = ready!(self.poll_slot(|slot, relay| slot.poll(cx, relay)));
         self.is_done_with = true;
         Poll::Ready(outcome)
     }
 }
 
+impl<T, E> FusedFuture for JobHandle<T, E> {
+    fn is_terminated(&self) -> bool {
+        self.is_done_with
+    }
+}
+
 impl<T, E> Drop for JobHandle<T, E> {
     fn drop(&mut self) {
+        if self.blocks_a_job {
+            self.set_blocking(false);
+        }
         self.detach();
     }
 }
@@ -123,7 +182,7 @@ impl<T, E> Debug for JobHandle<T, E> {
 /// The outcome of [`Pool::send`](crate::Pool::send) or [`Pool::run`](crate::Pool::run).
 /// Dropping it cancels the job.
 #[must_use = "dropping a reply cancels the job; use `Pool::submit` to detach it"]
-pub struct Reply<T, E = Infallible>(JobHandle<T, E>);
+pub struct Reply<T, E = Infallible>(pub(crate) JobHandle<T, E>);
 
 impl<T, E> Reply<T, E> {
     #[inline(always)]
@@ -155,6 +214,12 @@ impl<T, E> Future for Reply<T, E> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Pin::new(&mut self.0).poll(cx)
+    }
+}
+
+impl<T, E> FusedFuture for Reply<T, E> {
+    fn is_terminated(&self) -> bool {
+        self.0.is_terminated()
     }
 }
 

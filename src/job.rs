@@ -2,13 +2,15 @@
 
 use std::fmt::{self, Debug, Display};
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::ops::ControlFlow;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::LocalBoxFuture;
 use serde::Serialize;
 
 use crate::JobId;
 use crate::engine::Task;
+use crate::family::Branch;
 
 /// Blocking work for a [`Pool`](crate::Pool). One pool takes any number of job types that share
 /// its `State`.
@@ -61,7 +63,17 @@ pub trait Job: Sized + Send + 'static {
     /// How [`Async`](crate::Async) makes its future.
     #[doc(hidden)]
     const START_ASYNC: Option<StartAsync<Self>> = None;
+
+    /// How a [`Map`](crate::Map) runs when it may stop for more urgent work, and give the rest back.
+    #[doc(hidden)]
+    const RUN_PART: Option<RunPart<Self>> = None;
 }
+
+pub(crate) type RunPart<J> = fn(
+    J,
+    &mut <J as Job>::State,
+    &JobContext<<J as Job>::State>,
+) -> Result<ControlFlow<<J as Job>::Output, J>, <J as Job>::Error>;
 
 pub(crate) type StartAsync<J> = for<'a> fn(
     J,
@@ -69,27 +81,36 @@ pub(crate) type StartAsync<J> = for<'a> fn(
     &'a JobContext<<J as Job>::State>,
 ) -> LocalBoxFuture<'a, Result<<J as Job>::Output, <J as Job>::Error>>;
 
-/// A running job's view of its own submission.
+/// A running job's view of its own submission. A child shares the id and the attempt of the job
+/// that was submitted.
 pub struct JobContext<S = ()> {
-    task: Arc<dyn Task>,
+    pub(crate) task: Arc<dyn Task>,
     worker: usize,
-    number: u64,
+    pub(crate) number: u64,
+    /// Set when the job first spawns, or from the start if it is a stolen child.
+    pub(crate) branch: OnceLock<Arc<Branch>>,
     state: PhantomData<fn(&mut S)>,
 }
 
 impl<S> JobContext<S> {
     pub(crate) fn new(task: Arc<dyn Task>, worker: usize, number: u64) -> Self {
-        JobContext { task, worker, number, state: PhantomData }
+        JobContext { task, worker, number, branch: OnceLock::new(), state: PhantomData }
     }
 
     pub(crate) fn into_task(self) -> Arc<dyn Task> {
         self.task
     }
 
-    /// Whether the job was cancelled, timed out or outlasted the pool. Its result will then be
-    /// discarded, so a long job should check now and then, and return.
+    pub(crate) fn has_family(&self) -> bool {
+        self.branch.get().is_some()
+    }
+
+    /// Whether the job or one of its ancestors was cancelled, timed out or outlasted the pool, or
+    /// a relative panicked. Its result will then be discarded, so a long job should check now and
+    /// then, and return.
+    #[inline]
     pub fn is_cancelled(&self) -> bool {
-        self.task.is_cancelled()
+        self.task.is_cancelled() || self.branch.get().is_some_and(|branch| branch.is_cancelled())
     }
 
     /// The job's correlation id.

@@ -123,7 +123,7 @@ const REFUSALS: [Code; 13] = [
     Code::DuplicateId,
     Code::TooLarge,
 ];
-const FAILURES: [Code; 9] = [
+const FAILURES: [Code; 11] = [
     Code::Failed,
     Code::Panicked,
     Code::WorkerLost,
@@ -131,6 +131,8 @@ const FAILURES: [Code; 9] = [
     Code::Timeout,
     Code::Cancelled,
     Code::Closed,
+    Code::Deadlock,
+    Code::TooDeep,
     Code::Unavailable,
     Code::NoSuchWorker,
 ];

@@ -4,6 +4,8 @@ use std::fmt::{self, Debug};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use crate::engine::here;
+
 /// The result of an operation on the pool that is already under way. Await it on any runtime,
 /// or [`wait`](Pending::wait) for it.
 #[must_use = "the operation goes on, but nothing waits for it"]
@@ -35,6 +37,7 @@ impl<T> Debug for Pending<T> {
 }
 
 pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+    let _blocking = here::block();
     // Inside a tokio task that is out of budget, a channel would never be polled to its end.
     futures_lite::future::block_on(tokio::task::unconstrained(future))
 }

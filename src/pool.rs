@@ -12,10 +12,10 @@ use crate::actors::{self, DrainBy, GetTree, Ledger, PoolSystem, Relay, Scheduler
 use crate::batch::{self, Outcomes, WorkerOutcomes};
 use crate::clock;
 use crate::control;
-use crate::engine::{Engine, Slot};
+use crate::engine::{Engine, Slot, here};
 use crate::queue::{Phase, Route};
 use crate::{Builder, CloseReport, Error, Job, JobHandle, Pending, Refused, Reply, Stats, Submit, Tree, job_fn};
-use crate::{ControlError, Event, Events, Health, PressWorkers};
+use crate::{ControlError, Dump, Event, Events, Health, PressWorkers};
 
 const AWAITED: Route = Route { can_wait: true, mailed: false, replaces: None };
 
@@ -26,7 +26,7 @@ type Submitted<J> = Result<JobHandle<<J as Job>::Output, <J as Job>::Error>, Ref
 /// The pool lives while any `Pool`, `Addr` or `Recipient` of it does. After the last is dropped,
 /// it finishes the jobs that it accepted and ends its threads, in the background.
 pub struct Pool<S: 'static = ()> {
-    engine: Arc<Engine>,
+    pub(crate) engine: Arc<Engine>,
     system: Arc<PoolSystem<S>>,
 }
 
@@ -37,6 +37,7 @@ impl<S: 'static> Pool<S> {
     }
 
     pub(crate) fn new(engine: Arc<Engine>, system: PoolSystem<S>) -> Self {
+        engine.addresses.get_or_init(|| Box::new(system.downgrade()));
         Pool { engine, system: Arc::new(system) }
     }
 
@@ -198,6 +199,12 @@ impl<S: 'static> Pool<S> {
         Stats::read(&self.engine)
     }
 
+    /// What each worker runs and waits for, and which jobs wait: the place to start when a pool
+    /// seems hung. Answers at once, and prints as a report.
+    pub fn dump(&self) -> Dump {
+        Dump::read(&self.engine)
+    }
+
     /// Asks the Supervisor for the supervision tree. Fails with `closed` once the pool is gone.
     pub fn tree(&self) -> Pending<Result<Tree, Error>> {
         let request = self.system.supervisor.send(GetTree);
@@ -207,10 +214,18 @@ impl<S: 'static> Pool<S> {
     /// Waits until no job waits or runs. The pool stays open.
     ///
     /// Giving up, by the timeout or by dropping the future, abandons the wait and never the work.
+    /// One of the pool's own jobs would wait for itself, so it gives up at once.
     pub fn drain(&self, timeout: Duration) -> Pending<Result<(), DrainTimeout>> {
         let request = self.system.scheduler.send(DrainBy(clock::now().after(timeout)));
-        // The Scheduler outlives every job, so if it is gone there is nothing to wait for.
-        Pending::new(async { request.await.unwrap_or(Ok(())) })
+        let engine = self.engine.clone();
+        Pending::new(async move {
+            if here::is_job_of(&engine) {
+                let Stats { waiting, running, .. } = Stats::read(&engine);
+                return Err(DrainTimeout { waiting, running });
+            }
+            // The Scheduler outlives every job, so if it is gone there is nothing to wait for.
+            request.await.unwrap_or(Ok(()))
+        })
     }
 
     /// Refuses new jobs from now on, finishes the accepted ones and ends the pool's threads.
@@ -218,17 +233,30 @@ impl<S: 'static> Pool<S> {
     /// run.
     ///
     /// Calling it again gives the same report, and can shorten the grace but not extend it.
+    /// One of the pool's own jobs cannot outwait the close, so it gets a report at once.
     pub fn close(&self, grace: Duration) -> Pending<CloseReport> {
         let deadline = clock::now().after(grace);
         actors::begin_close(&self.engine, &self.system.scheduler, &self.system.supervisor, deadline);
-        Pending::new(self.system.ended())
+        self.ended()
     }
 
     /// Closes with no grace: by the time this returns, no waiting job can start, and running
     /// ones are told to stop.
     pub fn shutdown(&self) -> Pending<CloseReport> {
         self.engine.update(|queue| queue.close(Phase::Stopped));
-        Pending::new(self.system.ended())
+        self.ended()
+    }
+
+    fn ended(&self) -> Pending<CloseReport> {
+        let (engine, ended) = (self.engine.clone(), self.system.ended());
+        Pending::new(async move {
+            if !here::is_job_of(&engine) {
+                return ended.await;
+            }
+            let stats = Stats::read(&engine);
+            let still_running = Dump::read(&engine).workers.into_iter().flat_map(|worker| worker.jobs).collect();
+            CloseReport { still_running, workers_left: stats.workers as usize, stats }
+        })
     }
 }
 

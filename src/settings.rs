@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, thread};
 
+use crate::hook::Hook;
 use crate::wire::Limits;
 use crate::{AdaptiveLimit, Autoscale, RateLimit, StartError, WorkerNode};
 
@@ -12,6 +13,11 @@ const MIB: usize = 1 << 20;
 
 /// More threads than this is a mistake, such as a queue size given as the worker count.
 pub(crate) const MOST_WORKERS: usize = 4096;
+
+/// What `std::thread` gives by default.
+const USUAL_STACK_SIZE: usize = 2 * MIB;
+/// For each generation of nested jobs: the pool's own frames, and a job's of ordinary size.
+const STACK_PER_GENERATION: usize = 8 * 1024;
 
 /// What the pool does with a job that finds the queue full.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,6 +53,7 @@ pub(crate) struct Settings {
     pub(crate) adaptive_limit: Option<AdaptiveLimit>,
     pub(crate) rate_limit: Option<RateLimit>,
     pub(crate) balancer: Option<Balancer>,
+    pub(crate) hook: Option<Hook>,
     pub(crate) aging: Option<Duration>,
     pub(crate) queue_capacity_is_auto: bool,
     pub(crate) recycle_after: Option<u64>,
@@ -104,6 +111,7 @@ impl Default for Settings {
             adaptive_limit: None,
             rate_limit: None,
             balancer: None,
+            hook: None,
             aging: None,
             queue_capacity_is_auto: false,
             recycle_after: None,
@@ -138,6 +146,10 @@ impl Settings {
     /// Even with a minimum of none, one worker starts, to prove that the factory works.
     pub(crate) fn initial_workers(&self) -> usize {
         self.initial_workers.unwrap_or(self.min_workers.max(1))
+    }
+
+    pub(crate) fn deepest_nesting(&self) -> usize {
+        self.stack_size.unwrap_or(USUAL_STACK_SIZE) / STACK_PER_GENERATION
     }
 
     pub(crate) fn check(&self) -> Result<(), StartError> {

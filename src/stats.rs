@@ -1,6 +1,6 @@
 //! A pool's counts at one instant.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::clock;
 use crate::engine::{Engine, SharedTask};
 use crate::error::Code;
 use crate::histogram::Histogram;
-use crate::queue::{ByCode, Phase, Queue, Runs, Tally};
+use crate::queue::{ByCode, Phase, Queue, Runs, Seat, Tally};
 
 /// A pool's counts at one instant, from [`Pool::stats`](crate::Pool::stats).
 ///
@@ -146,18 +146,17 @@ impl Health {
 
     pub(crate) fn of(queue: &Queue<SharedTask>) -> Health {
         let stuck = || {
-            queue
-                .crew()
-                .seats()
-                .iter()
-                .filter(|seat| seat.runs().iter().any(|run| run.is_stuck) && !seat.runs_are_async)
+            let jobs: HashSet<_> =
+                queue.crew().runs().filter(|run| run.is_stuck).map(|run| run.terms.ticket.number).collect();
+            let families = queue.crew().seats().iter().filter_map(Seat::family);
+            families.filter(|root| jobs.contains(&root.ticket.number)).count()
         };
         match (queue.phase(), queue.outage()) {
             (Phase::Closing | Phase::Draining, _) => Health::Closing,
             (Phase::Stopped, _) => Health::Closed,
             (Phase::Open, Some(cause)) => Health::Unavailable { cause: cause.to_owned() },
             _ if queue.throttle().is_paused => Health::Paused,
-            _ if stuck().count() >= *queue.size_range().end() => Health::Stuck,
+            _ if stuck() >= *queue.size_range().end() => Health::Stuck,
             _ => Health::Ready,
         }
     }
@@ -210,7 +209,7 @@ impl Stats {
                 utilisation: (busy / ready).min(1.0),
                 concurrency_limit: queue.throttle().concurrency_limit(),
                 worker_range: queue.size_range(),
-                each_worker: WorkerNode::all(queue, now),
+                each_worker: WorkerNode::all(engine, queue, now),
                 health: Health::of(queue),
                 submitted: submitted + replayed,
                 refused: tally.refused.total(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::clock::Time;
-use crate::engine::SharedTask;
+use crate::engine::{Desk, Engine, SharedTask};
 use crate::queue::{Duty, Queue, Seat};
 use crate::{JobId, Stats};
 
@@ -45,7 +45,7 @@ pub struct WorkerNode {
     pub id: usize,
     /// What the worker is doing.
     pub state: ActorState,
-    /// The blocking job that it runs, or the oldest of its async ones.
+    /// The blocking job that it runs or whose children it has stolen, or its oldest async job.
     pub job: Option<RunningJob>,
     /// The jobs that it runs, and those that wait for it in particular.
     pub load: usize,
@@ -53,6 +53,12 @@ pub struct WorkerNode {
     pub jobs_run: u64,
     /// A moving average of their run times.
     pub typical_run_time: Option<Duration>,
+    /// The nested jobs that it has started.
+    pub children_run: u64,
+    /// The nested jobs that it has taken from other workers.
+    pub steals: u64,
+    /// Times that it has gone to sleep, for want of jobs or to wait for its children.
+    pub parks: u64,
     /// How long ago it last started or ended a job.
     pub last_active: Option<Duration>,
     /// Times that it has panicked, died or failed to start. Recycling does not count.
@@ -129,46 +135,49 @@ impl RunningJob {
         RunningJob { name: task.name(), id: task.id(number), worker, age }
     }
 
-    /// The jobs in `seat`, which has this id.
+    /// The jobs in `seat`, which has this id, or the one that it helps.
     pub(crate) fn all_in(worker: usize, seat: &Seat<SharedTask>, now: Time) -> impl Iterator<Item = RunningJob> {
-        seat.runs()
-            .iter()
-            .map(move |run| RunningJob::new(&run.task, run.terms.ticket.number, worker, now.since(run.started)))
+        let runs = seat.runs().iter().map(|run| (&run.task, run.terms, run.started));
+        let all = runs.chain(seat.helping.iter().map(|help| (&help.root, help.terms, help.since)));
+        all.map(move |(task, terms, since)| RunningJob::new(task, terms.ticket.number, worker, now.since(since)))
     }
 }
 
 impl WorkerNode {
-    pub(crate) fn all(queue: &Queue<SharedTask>, now: Time) -> Vec<WorkerNode> {
+    pub(crate) fn all(engine: &Engine, queue: &Queue<SharedTask>, now: Time) -> Vec<WorkerNode> {
         let listed = queue
             .crew()
             .seats()
             .iter()
             .enumerate()
             .filter(|(_, seat)| seat.duty() != Duty::Vacant || seat.restarts > 0);
-        listed.map(|(id, seat)| WorkerNode::new(id, seat, queue.waiting_for(id), now)).collect()
+        listed.map(|(id, seat)| WorkerNode::new(id, seat, &engine.desk(id), queue.waiting_for(id), now)).collect()
     }
 
     pub(crate) fn takes_jobs(&self) -> bool {
         matches!(self.state, ActorState::Starting | ActorState::Idle | ActorState::Running)
     }
 
-    fn new(id: usize, seat: &Seat<SharedTask>, waiting: usize, now: Time) -> Self {
+    fn new(id: usize, seat: &Seat<SharedTask>, desk: &Desk, waiting: usize, now: Time) -> Self {
         let state = match seat.duty() {
             Duty::Vacant => ActorState::Stopped,
             _ if seat.is_retiring => ActorState::Stopping,
             // It is replaced as soon as it has gone.
             Duty::Starting | Duty::Leaving => ActorState::Starting,
             Duty::BackingOff => ActorState::BackingOff,
-            _ if seat.runs().is_empty() => ActorState::Idle,
-            _ => ActorState::Running,
+            _ if seat.is_occupied() => ActorState::Running,
+            _ => ActorState::Idle,
         };
         let jobs_run = seat.counts.run_time.count;
         WorkerNode {
             id,
             state,
             job: RunningJob::all_in(id, seat, now).max_by_key(|job| job.age),
-            load: seat.runs().len() + waiting,
+            load: seat.runs().len().max(seat.is_occupied().into()) + waiting,
             jobs_run,
+            children_run: desk.children_run.get(),
+            steals: desk.steals.get(),
+            parks: seat.parks,
             typical_run_time: (jobs_run > 0).then(|| Duration::from_nanos(seat.typical_run_nanos)),
             last_active: seat.last_active.map(|time| now.since(time)),
             restarts: seat.restarts,

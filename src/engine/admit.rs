@@ -9,7 +9,7 @@ use super::{Engine, SharedTask};
 use crate::clock::{self, Time};
 use crate::queue::{Accepted, Entry, Place, Route, Terms, Ticket};
 use crate::submit::Basics;
-use crate::{Error, Job, Submit};
+use crate::{Error, Job, JobStage, Refused, Submit};
 
 /// A submission on its way in.
 pub(crate) struct Admission<J: Job, C> {
@@ -39,10 +39,12 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Admission<J, C> {
     }
 
     /// Takes a refused submission apart again.
-    pub(crate) fn into_submit(self) -> Submit<J> {
+    pub(crate) fn into_refused(self, engine: &Engine, error: Error) -> Refused<J> {
+        self.submission.tell_hook(engine, JobStage::Answered { error: Some(error.code()) });
         let submission = Arc::into_inner(self.submission).expect("nothing else holds a refused submission");
         let job = submission.take_job().expect("a refused submission keeps its job");
-        Submit { job, basics: self.basics, options: submission.extras.map(|extras| extras.options) }
+        let submit = Submit { job, basics: self.basics, options: submission.extras.map(|extras| extras.options) };
+        Refused { error, submit: Box::new(submit) }
     }
 }
 
@@ -63,11 +65,13 @@ impl Engine {
             submitted: now,
             deadline: basics.timeout.map_or(Time::NEVER, |timeout| now.after(timeout)),
         };
-        if J::START_ASYNC.is_some() || self.settings.balancer.is_some() {
+        let is_watched = self.settings.balancer.is_some() || self.settings.hook.is_some();
+        if J::START_ASYNC.is_some() || J::RUN_PART.is_some() || is_watched {
             options.get_or_insert_default();
         }
         let (extras, refusal) = options.map(|options| Extras::new(self, options, now, workers)).unzip();
         let submission = Arc::new(Submission::new(job, extras, caller));
+        submission.tell_hook(self, JobStage::Submitted);
         Admission { submission, verdict: refusal.flatten().map_or(Ok(None), Err), is_imminent: false, terms, basics }
     }
 

@@ -1,7 +1,7 @@
 //! Where outcomes go.
 
 use std::mem;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 
 use crate::brief_lock::BriefLock;
@@ -9,11 +9,12 @@ use crate::brief_lock::BriefLock;
 use super::Engine;
 use super::courier::{RelayId, Wake};
 use crate::JobId;
+use crate::clock::Time;
 use crate::error::Outcome;
 
 pub(crate) trait Caller<T, E>: Send + Sync + 'static {
     /// Delivers the first outcome and drops any other. May run user code, but not under a lock.
-    fn answer(&self, outcome: Outcome<T, E>) -> Answered<T, E>;
+    fn answer(&self, outcome: Outcome<T, E>, now: Time) -> Answered<T, E>;
 
     /// Whether `answer` would hand the outcome over without dropping or encoding it.
     fn takes_promptly(&self) -> bool;
@@ -30,8 +31,8 @@ pub(crate) enum Answered<T, E> {
 /// The caller that holds a handle.
 pub(crate) struct Slot<T, E> {
     state: BriefLock<SlotState<T, E>>,
-    /// Whether `state` is `Awaited`, for those who need no more than that.
-    is_awaited: AtomicBool,
+    /// `Time::NEVER` for as long as `state` is `Awaited`, for those who need no more than that.
+    answered_at: AtomicU64,
 }
 
 enum SlotState<T, E> {
@@ -53,39 +54,56 @@ pub(crate) trait SlotOwner<T, E>: Send + Sync {
 impl<T, E> Slot<T, E> {
     #[inline(always)]
     pub(crate) fn new() -> Self {
-        Slot { state: BriefLock::new(SlotState::Awaited(None)), is_awaited: AtomicBool::new(true) }
+        Slot { state: BriefLock::new(SlotState::Awaited(None)), answered_at: AtomicU64::new(Time::NEVER.0) }
+    }
+
+    /// Passes the state to `then` once it is no longer awaited.
+    #[inline(always)]
+    fn poll_state<R>(&self, cx: &Context<'_>, relay: RelayId, then: impl FnOnce(&mut SlotState<T, E>) -> R) -> Poll<R> {
+        let mut state = self.state.lock();
+        let SlotState::Awaited(wake) = &mut *state else { return Poll::Ready(then(&mut state)) };
+        if !wake.as_ref().is_some_and(|wake| wake.relay == relay && wake.waker.will_wake(cx.waker())) {
+            let replaced = wake.replace(Wake { waker: cx.waker().clone(), relay });
+            drop(state);
+            drop(replaced);
+        }
+        Poll::Pending
     }
 
     pub(crate) fn poll(&self, cx: &Context<'_>, relay: RelayId) -> Poll<Outcome<T, E>> {
-        let mut state = self.state.lock();
-        if let SlotState::Awaited(wake) = &mut *state {
-            if !wake.as_ref().is_some_and(|wake| wake.relay == relay && wake.waker.will_wake(cx.waker())) {
-                let replaced = wake.replace(Wake { waker: cx.waker().clone(), relay });
-                drop(state);
-                drop(replaced);
-            }
-            return Poll::Pending;
-        }
-        match mem::replace(&mut *state, SlotState::Closed) {
-            SlotState::Filled(outcome) => Poll::Ready(outcome),
+        self.poll_state(cx, relay, |state| match mem::replace(state, SlotState::Closed) {
+            SlotState::Filled(outcome) => outcome,
             _ => panic!("a job's outcome was awaited twice"),
-        }
+        })
+    }
+
+    /// As `poll`, but leaves the outcome where it is.
+    pub(crate) fn poll_filled(&self, cx: &Context<'_>, relay: RelayId) -> Poll<()> {
+        self.poll_state(cx, relay, |_| ())
     }
 
     pub(crate) fn is_awaited(&self) -> bool {
-        self.is_awaited.load(Ordering::Acquire)
+        self.answered_at() == Time::NEVER
+    }
+
+    pub(crate) fn answered_at(&self) -> Time {
+        Time(self.answered_at.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn holds_failure(&self) -> bool {
+        matches!(*self.state.lock(), SlotState::Filled(Err(_)))
     }
 
     /// Drops any outcome here, on the handle's thread, and says whether one was still to come.
     pub(crate) fn close(&self) -> bool {
-        self.is_awaited.store(false, Ordering::Release);
+        self.answered_at.store(0, Ordering::Release);
         let state = mem::replace(&mut *self.state.lock(), SlotState::Closed);
         matches!(state, SlotState::Awaited(_))
     }
 
     /// Returns the outcome if it is here already.
     pub(crate) fn detach(&self) -> Option<Outcome<T, E>> {
-        self.is_awaited.store(false, Ordering::Release);
+        self.answered_at.store(0, Ordering::Release);
         let mut state = self.state.lock();
         let next = if matches!(*state, SlotState::Awaited(_)) { SlotState::Detached } else { SlotState::Closed };
         let previous = mem::replace(&mut *state, next);
@@ -96,13 +114,13 @@ impl<T, E> Slot<T, E> {
 
 impl<T: Send + 'static, E: Send + 'static> Caller<T, E> for Slot<T, E> {
     #[inline(always)]
-    fn answer(&self, outcome: Outcome<T, E>) -> Answered<T, E> {
+    fn answer(&self, outcome: Outcome<T, E>, now: Time) -> Answered<T, E> {
         let mut state = self.state.lock();
         match &mut *state {
             SlotState::Awaited(wake) => {
                 let wake = wake.take();
                 *state = SlotState::Filled(outcome);
-                self.is_awaited.store(false, Ordering::Release);
+                self.answered_at.store(now.0, Ordering::Release);
                 wake.map_or(Answered::Done, Answered::Wake)
             }
             SlotState::Detached => {

@@ -23,6 +23,8 @@ pub(super) struct Extras<J: Job> {
     pub(super) key: Option<HeldKey<J::Output>>,
     /// `None` if the job is plain as far as the queue can tell.
     pub(super) needs: Option<Needs>,
+    /// The job's number, if there is a hook: that hears of the job before it has a ticket.
+    pub(super) hooked_as: Option<u64>,
     pub(super) attempts: AtomicU32,
     /// Why the last attempt failed, while the job backs off.
     pub(super) last_error: BriefLock<Option<Error<J::Error>>>,
@@ -59,6 +61,7 @@ impl<J: Job> Extras<J> {
             key,
             needs: Some(needs(engine, &options, now, workers)).filter(|needs| *needs != Needs::default()),
             options,
+            hooked_as: engine.settings.hook.as_ref().map(|_| engine.hooked_jobs.fetch_add(1, Relaxed)),
             attempts: AtomicU32::new(0),
             last_error: BriefLock::new(None),
             on_cancel: AtomicWaker::new(),
@@ -85,8 +88,13 @@ fn needs<J: Job>(engine: &Engine, options: &Options<J>, now: Time, workers: &mut
     let asked_for = options.worker.map(Owner::Worker).or(options.tenant.map(Owner::Tenant));
     let chosen = || {
         let balancer = engine.settings.balancer.as_ref()?;
-        let look =
-            || engine.update(|queue| WorkerNode::all(queue, now)).into_iter().filter(WorkerNode::takes_jobs).collect();
+        let look = || {
+            engine
+                .update(|queue| WorkerNode::all(engine, queue, now))
+                .into_iter()
+                .filter(WorkerNode::takes_jobs)
+                .collect()
+        };
         let workers = workers.get_or_insert_with(look);
         let id = contain_and_log(|| (balancer.0)(workers))??;
         workers.iter_mut().find(|worker| worker.id == id)?.load += 1;

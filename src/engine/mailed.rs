@@ -15,6 +15,7 @@ use super::courier::{RelayId, Wake};
 use super::submission::Submission;
 use super::{Departure, Engine};
 use crate::brief_lock::BriefLock;
+use crate::clock::Time;
 use crate::error::Outcome;
 use crate::queue::{Place, Route};
 use crate::{Job, Submit};
@@ -57,7 +58,7 @@ enum Request<M, R> {
 struct Mailed<M, R>(BriefLock<Request<M, R>>);
 
 impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
-    fn answer(&self, outcome: Outcome<T, E>) -> Answered<T, E> {
+    fn answer(&self, outcome: Outcome<T, E>, _: Time) -> Answered<T, E> {
         let mut request = self.0.lock();
         if matches!(*request, Request::Answered(..)) {
             return Answered::Done;

@@ -4,7 +4,9 @@ mod admit;
 mod bell;
 mod caller;
 mod courier;
+mod desk;
 mod extras;
+pub(crate) mod here;
 mod keyed;
 mod mailed;
 mod running;
@@ -14,21 +16,24 @@ mod turn;
 
 use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, OptionFuture};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::admit::Admission;
 pub(crate) use self::bell::Bell;
 pub(crate) use self::caller::{Slot, SlotOwner};
 use self::courier::Courier;
 pub(crate) use self::courier::RelayId;
+pub(crate) use self::desk::Desk;
 use self::keyed::Joiner;
 pub(crate) use self::mailed::{MakeReply, Unchanged};
 pub(crate) use self::turn::Turn;
-use crate::clock;
+use crate::clock::{self, Time};
 use crate::event::Announcer;
 use crate::ledger::KeyTable;
 use crate::queue::{Effect, Interruption, Look, Next, Place, Queue, SharedQueue};
@@ -60,19 +65,21 @@ pub(crate) enum Departure {
     Dropped,
     TimedOut,
     Cancelled,
+    Deadlocked,
 }
 
 impl Departure {
     fn interruption(self) -> Interruption {
         match self {
             Departure::TimedOut => Interruption::Timeout,
+            Departure::Deadlocked => Interruption::Deadlock,
             Departure::Dropped | Departure::Cancelled => Interruption::Cancelled,
         }
     }
 }
 
-/// Each pool has its own range of job numbers, so that ids differ across the process. The upper
-/// half of it is for keyed callers.
+/// Each pool has its own range of job numbers, so that ids differ across the process. The third
+/// quarter of it is for keyed callers, and the last for jobs that a hook hears of.
 const NUMBERS_PER_POOL: u64 = 1 << 46;
 
 pub(crate) struct Engine {
@@ -82,7 +89,7 @@ pub(crate) struct Engine {
     pub(crate) courier: Courier,
     pub(crate) announcer: Announcer,
     /// By seat.
-    worker_bells: Mutex<Vec<Arc<Bell>>>,
+    desks: Mutex<Vec<Arc<Desk>>>,
     pub(crate) scheduler_bell: Arc<Bell>,
     pub(crate) supervisor_bell: Arc<Bell>,
     pub(crate) ledger_bell: Arc<Bell>,
@@ -90,6 +97,11 @@ pub(crate) struct Engine {
     supplied_ids: Peer,
     /// Submissions whose token has been cancelled, for the Scheduler to act on.
     cancelled_by_token: Mutex<Vec<Place>>,
+    hooked_jobs: AtomicU64,
+    /// The pool's addresses, weakly, for [`Pool::current`](crate::Pool::current).
+    pub(crate) addresses: OnceLock<Box<dyn Any + Send + Sync>>,
+    /// The System's runtime, until the pool has closed.
+    pub(crate) runtime: Mutex<Option<Handle>>,
     this: Weak<Engine>,
 }
 
@@ -102,13 +114,16 @@ impl Engine {
             queue: SharedQueue::new(Queue::new(&settings), first_number),
             courier: Courier::default(),
             announcer: Announcer::default(),
-            worker_bells: Mutex::default(),
+            desks: Mutex::default(),
             scheduler_bell: Arc::default(),
             supervisor_bell: Arc::default(),
             ledger_bell: Arc::default(),
             drained: Notify::new(),
             supplied_ids: Peer::new(),
             cancelled_by_token: Mutex::default(),
+            hooked_jobs: AtomicU64::new(first_number + NUMBERS_PER_POOL / 4 * 3),
+            addresses: OnceLock::new(),
+            runtime: Mutex::default(),
             this: this.clone(),
             settings,
         })
@@ -118,12 +133,11 @@ impl Engine {
         self.this.upgrade().expect("an engine is only ever reached through its Arc")
     }
 
-    /// What wakes the worker in `seat`.
-    pub(crate) fn worker_bell(&self, seat: usize) -> Arc<Bell> {
-        let mut bells = self.worker_bells.lock();
-        let len = bells.len().max(seat + 1);
-        bells.resize_with(len, Arc::default);
-        bells[seat].clone()
+    pub(crate) fn desk(&self, seat: usize) -> Arc<Desk> {
+        let mut desks = self.desks.lock();
+        let len = desks.len().max(seat + 1);
+        desks.resize_with(len, Arc::default);
+        desks[seat].clone()
     }
 
     pub(crate) fn update<R>(&self, change: impl FnOnce(&mut Queue<SharedTask>) -> R) -> R {
@@ -148,12 +162,13 @@ impl Engine {
         effects.sort_by_key(|effect| !matches!(effect, Effect::Wake(_) | Effect::ResetTimer | Effect::Supervise));
         for effect in effects {
             match effect {
-                Effect::Wake(seat) => self.worker_bell(seat).ring(),
+                Effect::Wake(seat) => self.desk(seat).bell.ring(),
                 Effect::ResetTimer => self.scheduler_bell.ring(),
                 Effect::Supervise => self.supervisor_bell.ring(),
                 Effect::Fail(job, error) => job.task.fail(self, job.number, error),
                 Effect::Interrupt(job, error) => job.task.interrupt(self, job.number, error),
                 Effect::Expire(caller) => self.leave_key(caller, Departure::TimedOut),
+                Effect::Deadlock(place) => self.leave(place, Departure::Deadlocked),
                 Effect::Announce(event) => self.announcer.announce(|| event),
                 Effect::Stuck(job, worker, started) => {
                     let job = RunningJob::new(&job.task, job.number, worker, clock::now().since(started));
@@ -185,6 +200,18 @@ impl Engine {
                 return;
             }
             drained.await;
+        }
+    }
+
+    /// Resolves at `time`, on any runtime or none, unless the pool has closed by then.
+    pub(crate) fn sleep_until(&self, time: Time) -> impl Future<Output = ()> + use<> {
+        let runtime = self.runtime.lock().clone().filter(|_| time != Time::NEVER);
+        let sleep = async move { tokio::time::sleep(time.since(clock::now())).await };
+        let timer = runtime.map(|runtime| AbortOnDropHandle::new(runtime.spawn(sleep)));
+        async {
+            if OptionFuture::from(timer).await.is_none_or(|slept| slept.is_err()) {
+                std::future::pending().await
+            }
         }
     }
 

@@ -1,18 +1,20 @@
 //! Running a job, and the one completion path that follows.
 
 use std::future::poll_fn;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use super::caller::Caller;
+use super::extras::Extras;
 use super::submission::Submission;
-use super::{Task, Turn};
+use super::{Task, Turn, here};
 use crate::contain::{contain, discard};
 use crate::error::Outcome;
 use crate::prefetch::Spot;
 use crate::queue::Finished;
-use crate::{Error, Job, JobContext, clock};
+use crate::{Error, Job, JobContext, JobStage, clock, family};
 
 /// One run of a job, with the copy that is kept in case it fails.
 struct Attempt<J> {
@@ -27,27 +29,50 @@ fn outcome_of<T, E>(ran: Result<Result<T, E>, String>) -> Outcome<T, E> {
 impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     /// Fails if the job's token has been cancelled, and the Scheduler has yet to act on that.
     #[inline(always)]
-    fn begin(&self) -> Result<Attempt<J>, Error<J::Error>> {
+    fn begin(&self, turn: &Turn<'_>) -> Result<Attempt<J>, Error<J::Error>> {
         let job = self.take_job().expect("the queue hands a job out once");
         let Some(extras) = &self.extras else { return Ok(Attempt { job, spare: None }) };
         let last_error = extras.last_error.lock().take();
+        let has_run = last_error.is_some();
         discard(last_error);
         // A keyed job can outlive its first caller, whose token then has no say.
         if extras.options.token.as_ref().is_some_and(|token| token.is_cancelled())
             && extras.until_answered.lock().is_some()
         {
             discard(job);
-            return Err(Error::Cancelled { started: extras.attempts.load(Relaxed) > 0 });
+            return Err(Error::Cancelled { started: has_run });
         }
-        Ok(Attempt { spare: extras.begin_attempt(&job), job })
+        let spare = extras.begin_attempt(&job);
+        self.tell_hook(turn.engine, JobStage::Started { worker: turn.seat, attempt: self.attempt() });
+        Ok(Attempt { job, spare })
     }
 
     #[inline(always)]
     pub(super) fn run_blocking(self: Arc<Self>, state: &mut J::State, turn: &mut Turn<'_>) {
-        let Attempt { job, spare } = match self.begin() {
+        let Attempt { job, spare } = match self.begin(turn) {
             Ok(attempt) => attempt,
-            Err(error) => return self.complete(Err(error), None, turn),
+            Err(error) => return self.end_turn(Err(error), None, turn),
         };
+        let Some(run_part) = J::RUN_PART else {
+            let (this, outcome) = self.run_code(state, turn, |state, cx| job.run(state, cx));
+            return this.complete(outcome, spare, turn);
+        };
+        let (this, outcome) = self.run_code(state, turn, |state, cx| run_part(job, state, cx));
+        match outcome {
+            Ok(ControlFlow::Continue(rest)) => this.suspend(rest, turn),
+            Ok(ControlFlow::Break(output)) => this.complete(Ok(output), spare, turn),
+            Err(error) => this.complete(Err(error), spare, turn),
+        }
+    }
+
+    /// Runs a blocking job's code, and returns once its children have ended too.
+    #[inline(always)]
+    fn run_code<T>(
+        self: Arc<Self>,
+        state: &mut J::State,
+        turn: &Turn<'_>,
+        code: impl FnOnce(&mut J::State, &JobContext<J::State>) -> Result<T, J::Error>,
+    ) -> (Arc<Self>, Outcome<T, J::Error>) {
         let span = self
             .extras
             .as_ref()
@@ -56,28 +81,46 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
             .map(|span| Box::new(span.clone()));
         // Lent to the context rather than cloned, which saves two atomic operations.
         let cx = JobContext::new(self, turn.seat, turn.number);
-        let outcome = outcome_of(contain(|| {
+        let mut outcome = outcome_of(contain(|| {
             let _span = span.as_deref().map(tracing::Span::enter);
-            job.run(state, &cx)
+            code(state, &cx)
         }));
-        let this: Arc<Self> = Arc::downcast(cx.into_task()).expect("the context holds this submission");
-        this.complete(outcome, spare, turn);
+        if cx.has_family() {
+            let _span = span.as_deref().map(tracing::Span::enter);
+            outcome = family::end(outcome, state, &cx);
+        }
+        (Arc::downcast(cx.into_task()).expect("the context holds this submission"), outcome)
+    }
+
+    /// Puts what is left of the job back in the queue, for more urgent work to go first.
+    fn suspend(self: Arc<Self>, rest: J, turn: &mut Turn<'_>) {
+        let extras = self.extras.as_ref().expect("a job that runs in parts has extras");
+        extras.attempts.fetch_sub(1, Relaxed);
+        *self.job.lock() = Some(rest);
+        // Stands in for any error, such as `evicted`, that would say that the job never started.
+        *extras.last_error.lock() = Some(Error::Cancelled { started: true });
+        self.tell_hook(turn.engine, JobStage::Returned { worker: turn.seat });
+        if turn.suspend() {
+            return discard(self);
+        }
+        discard(self.take_job());
+        self.end_turn(Err(Error::Cancelled { started: true }), None, turn);
     }
 
     pub(super) async fn run_async(self: Arc<Self>, state: &J::State, mut turn: Turn<'_>) {
         let (Some(start), Some(extras)) = (J::START_ASYNC, &self.extras) else {
             unreachable!("only async jobs are hosted")
         };
-        let Attempt { job, spare } = match self.begin() {
+        let Attempt { job, spare } = match self.begin(&turn) {
             Ok(attempt) => attempt,
-            Err(error) => return self.complete(Err(error), None, &mut turn),
+            Err(error) => return self.end_turn(Err(error), None, &mut turn),
         };
         let cx = JobContext::new(self.clone(), turn.seat, turn.number);
         let mut future = Some(Box::pin(async { start(job, state, &cx).await }));
         let outcome = poll_fn(|task| {
             extras.on_cancel.register(task.waker());
             let polled = contain(|| {
-                let _span = extras.options.span.enter();
+                let _here = (extras.options.span.enter(), here::poll_hosted(turn.number));
                 let result = match future.as_mut().filter(|_| !self.is_cancelled()) {
                     Some(future) => Some(std::task::ready!(future.as_mut().poll(task))),
                     None => None,
@@ -100,8 +143,15 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
 
     #[inline(always)]
     fn complete(self: Arc<Self>, outcome: Outcome<J::Output, J::Error>, spare: Option<J>, turn: &mut Turn<'_>) {
+        self.tell_hook(turn.engine, JobStage::Returned { worker: turn.seat });
+        self.end_turn(outcome, spare, turn);
+    }
+
+    #[inline(always)]
+    fn end_turn(self: Arc<Self>, outcome: Outcome<J::Output, J::Error>, spare: Option<J>, turn: &mut Turn<'_>) {
         turn.ended = clock::now();
-        let prompt = self.key().is_none() && self.needs().is_none() && self.caller.takes_promptly();
+        let is_slow = |extras: &Extras<J>| extras.key.is_some() || extras.needs.is_some() || extras.hooked_as.is_some();
+        let prompt = !self.extras.as_deref().is_some_and(is_slow) && self.caller.takes_promptly();
         let outcome = match (outcome, spare) {
             (Err(error), Some(spare)) => match self.back_off(error, spare, turn) {
                 Some(error) => Err(error),
@@ -122,7 +172,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         if let Some(key) = self.key() {
             key.settle(turn.engine, &outcome, turn.ended);
         }
-        let (wake, spot) = (self.deliver(turn.engine, Some(turn.number), outcome), Spot::of(&self));
+        let (wake, spot) = (self.deliver(turn.engine, Some(turn.number), outcome, turn.ended), Spot::of(&self));
         // First, so that the caller's thread frees what it allocated.
         if self.extras.is_some() {
             discard(self)

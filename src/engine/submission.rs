@@ -12,10 +12,11 @@ use super::extras::Extras;
 use super::keyed::HeldKey;
 use super::{Engine, Slot, SlotOwner, Task, Turn};
 use crate::brief_lock::BriefLock;
+use crate::clock::{self, Time};
 use crate::contain::{contain_and_log, discard};
 use crate::error::Outcome;
 use crate::queue::Needs;
-use crate::{DetachedOutput, Error, Event, Failure, Job, JobId, clock};
+use crate::{DetachedOutput, Error, Event, Failure, Job, JobEvent, JobId, JobStage};
 
 /// The job, its cancellation flag and its caller, in one allocation.
 ///
@@ -48,7 +49,18 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     /// `number` is the ticket's, if there is one.
     fn job_id(&self, number: Option<u64>) -> Option<JobId> {
         let supplied = self.extras.as_ref().and_then(|extras| extras.options.id.clone());
-        supplied.map(JobId::Supplied).or(self.key().map(|key| key.id.number).or(number).map(JobId::Generated))
+        let given_early = self.key().map(|key| key.id.number).or_else(|| self.extras.as_ref()?.hooked_as);
+        supplied.map(JobId::Supplied).or(given_early.or(number).map(JobId::Generated))
+    }
+
+    #[inline(always)]
+    pub(crate) fn tell_hook(&self, engine: &Engine, stage: JobStage) {
+        if self.extras.is_some()
+            && let Some(hook) = &engine.settings.hook
+            && let Some(id) = self.job_id(None)
+        {
+            hook.tell(&JobEvent { name: type_name::<J>(), id, stage });
+        }
     }
 
     /// Answers a submission that was not admitted.
@@ -58,7 +70,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     pub(super) fn answer(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<J::Output, J::Error>) {
-        if let Some(wake) = self.deliver(engine, number, outcome) {
+        if let Some(wake) = self.deliver(engine, number, outcome, clock::now()) {
             wake.make();
         }
     }
@@ -70,12 +82,15 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         engine: &Engine,
         number: Option<u64>,
         outcome: Outcome<J::Output, J::Error>,
+        now: Time,
     ) -> Option<Wake> {
         if let Some(extras) = &self.extras {
             let held = extras.until_answered.lock().take();
-            drop(held);
+            if held.is_some() {
+                self.tell_hook(engine, JobStage::Answered { error: outcome.as_ref().err().map(Error::code) });
+            }
         }
-        match contain_and_log(|| self.caller.answer(outcome))? {
+        match contain_and_log(|| self.caller.answer(outcome, now))? {
             Answered::Wake(wake) => return Some(wake),
             Answered::Unawaited(outcome) => self.report(engine, number, outcome),
             Answered::Done => {}

@@ -44,6 +44,11 @@ impl<'a> Turn<'a> {
         finished
     }
 
+    /// Puts the job back in the queue, unless it has been told to end.
+    pub(super) fn suspend(&self) -> bool {
+        self.engine.update(|queue| queue.suspend(self.seat, self.number, self.started..clock::now()))
+    }
+
     /// The time now, if it is still when the job ended and the next one is in hand.
     pub(crate) fn now(&self) -> Option<Time> {
         (self.delivered_in_no_time && matches!(self.next, Next::Run(_))).then_some(self.ended)

@@ -183,6 +183,14 @@ impl<C> KeyTable<C> {
         Ok(claim)
     }
 
+    /// The job that this caller waits for, if that is still in flight.
+    pub(crate) fn ticket_of(&self, id: KeyedCaller) -> Option<Ticket> {
+        match &self.records.get(&id.key)?.stage {
+            Stage::InFlight(flight) => Some(flight.ticket),
+            Stage::Settled(_) => None,
+        }
+    }
+
     /// Removes a caller that still waits. `withdraw` gets the job's ticket and whether this was
     /// its last caller, and says whether it took the job out of the queue. The last caller's
     /// withdrawal frees the key in the same step, so that its retry cannot join the dead job.

@@ -127,7 +127,7 @@ impl<T: Clone> Queue<T> {
     /// pool from growing.
     fn may_line_up_behind(&self, seat: &Seat<T>, id: usize) -> bool {
         let has_nothing_to_take = self.waiting_for(id) + self.lanes.for_anyone().ready == 0;
-        let is_free = seat.runs().is_empty() && has_nothing_to_take && self.free_seats(false) > 0;
+        let is_free = !seat.is_occupied() && has_nothing_to_take && self.free_seats(false) > 0;
         is_free || !self.can_grow() && self.waiting() < self.settings.jobs
     }
 

@@ -2,6 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
+use super::families::Help;
 use super::seat::{DUTIES, Duty, Run, Seat};
 use super::tally::Runs;
 use crate::clock::Time;
@@ -11,7 +12,7 @@ pub(crate) struct Crew<T> {
     /// How many seats have each duty.
     counts: [usize; DUTIES],
     running: usize,
-    /// Seats with a job.
+    /// Seats with a job, or with another's children.
     occupied: usize,
     /// The same two counts, of async jobs alone.
     running_async: usize,
@@ -145,6 +146,7 @@ impl<T> Crew<T> {
         if self.seats[seat].duty != Duty::Parked {
             self.assign(seat, Duty::Parked);
             self.seats[seat].parked_since = now;
+            self.seats[seat].parks += 1;
             self.parked.push(seat);
         }
     }
@@ -193,6 +195,19 @@ impl<T> Crew<T> {
             self.occupied_async -= usize::from(seat.runs_are_async);
         }
         run
+    }
+
+    pub(super) fn set_helping(&mut self, seat: usize, help: Option<Help<T>>, now: Time) {
+        let seat = &mut self.seats[seat];
+        if let Some(ended) = std::mem::replace(&mut seat.helping, help) {
+            seat.busy_nanos += now.nanos_since(ended.since);
+            self.occupied -= 1;
+        }
+        if seat.helping.is_some() {
+            seat.busy_since = now;
+            self.occupied += 1;
+        }
+        seat.last_active = Some(now);
     }
 
     pub(crate) fn runs(&self) -> impl Iterator<Item = &Run<T>> {

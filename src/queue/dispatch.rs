@@ -44,6 +44,8 @@ pub(crate) enum Next<T> {
     Run(Numbered<T>),
     /// Add this async job to those in flight, and ask again.
     Host(Numbered<T>),
+    /// Steal children from the worker in this seat, and ask again.
+    Steal(usize),
     /// Ask again at once.
     Retry,
     /// Watch for arrivals for a moment, then ask again.
@@ -93,6 +95,10 @@ impl<T: Clone> Queue<T> {
         if self.shed(seat, now) {
             self.crew.assign(seat, Duty::Busy);
             return Next::Retry;
+        }
+        if let Some(victim) = self.victim_for(seat) {
+            self.crew.assign(seat, Duty::Searching);
+            return Next::Steal(victim);
         }
         if self.yields_to_lead(seat, now) {
             self.crew.assign(seat, Duty::Searching);

@@ -94,7 +94,21 @@ impl<T> Fifo<T> {
             self.count_out(&entry);
             return Some(entry);
         }
-        self.remove_at(self.slots.binary_search_by_key(&ticket.number, |(terms, _)| terms.ticket.number).ok()?)
+        self.remove_at(self.index_of(ticket)?)
+    }
+
+    fn index_of(&self, ticket: Ticket) -> Option<usize> {
+        self.slots.binary_search_by_key(&ticket.number, |(terms, _)| terms.ticket.number).ok()
+    }
+
+    pub(super) fn find(&self, ticket: Ticket) -> Option<&T> {
+        let late = self.latecomers.get(&ticket.number).map(|entry| &entry.task);
+        late.or_else(|| self.peek(self.index_of(ticket)?))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&Terms, &T)> {
+        let late = self.latecomers.values().map(|entry| (&entry.terms, &entry.task));
+        late.chain(self.slots.iter().filter_map(|(terms, task)| Some((terms, task.as_ref()?))))
     }
 
     #[inline(always)]

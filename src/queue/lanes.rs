@@ -41,6 +41,10 @@ impl<T> Lane<T> {
         self.held.pop().or_else(|| self.ready.pop())
     }
 
+    pub(super) fn find(&self, ticket: Ticket) -> Option<&T> {
+        self.ready.find(ticket).or_else(|| self.held.find(ticket))
+    }
+
     pub(super) fn oldest(&mut self) -> Option<Terms> {
         self.ready.oldest().into_iter().chain(self.held.oldest()).min_by_key(|terms| terms.ticket.number)
     }
@@ -116,12 +120,16 @@ impl<T> Lanes<T> {
         size
     }
 
+    pub(super) fn get(&self, owner: Owner) -> Option<&Lane<T>> {
+        if owner == Owner::Shared { Some(&self.shared) } else { self.others.get(&owner) }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Lane<T>> {
+        std::iter::once(&self.shared).chain(self.others.values())
+    }
+
     pub(super) fn size_of(&self, owner: Owner) -> Size {
-        if owner == Owner::Shared {
-            self.shared.size()
-        } else {
-            self.others.get(&owner).map(Lane::size).unwrap_or_default()
-        }
+        self.get(owner).map(Lane::size).unwrap_or_default()
     }
 
     pub(super) fn owners(&self) -> Vec<Owner> {

@@ -118,7 +118,22 @@ impl<T> Levels<T> {
             return self.first_in(AGED);
         }
         let terms = *self.levels.last_key_value()?.1.jobs.front()?;
-        Some(((-i128::from(terms.ticket.priority), terms.ticket.number), terms))
+        Some((self.rank_of(&terms), terms))
+    }
+
+    /// Where a job stands, or would stand, in the order of running.
+    pub(super) fn rank_of(&self, terms: &Terms) -> Rank {
+        let by_priority = (-i128::from(terms.ticket.priority), terms.ticket.number);
+        self.indexes[AGED].as_ref().map_or(by_priority, |index| index.order.rank(terms))
+    }
+
+    pub(super) fn find(&self, ticket: Ticket) -> Option<&T> {
+        self.levels.get(&ticket.priority)?.jobs.find(ticket)
+    }
+
+    /// From the highest priority down.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&Terms, &T)> {
+        self.levels.values().rev().flat_map(|level| level.jobs.iter())
     }
 
     /// Removes the job that runs next.

@@ -6,10 +6,13 @@
 mod admission;
 mod crew;
 mod deadlines;
+mod deadlock;
 mod dispatch;
+mod families;
 #[cfg(test)]
 mod feature_tests;
 mod fifo;
+mod finding;
 mod holds;
 mod lanes;
 mod levels;
@@ -34,9 +37,11 @@ pub(crate) use self::admission::Route;
 pub(crate) use self::crew::Crew;
 use self::deadlines::Deadlines;
 pub(crate) use self::deadlines::Due;
+use self::deadlock::Waits;
 pub(crate) use self::dispatch::{Ending, Finished, Look, Next};
 use self::fifo::Fifo;
 pub(crate) use self::fifo::{Entry, Terms, Ticket};
+pub(crate) use self::finding::Waiting;
 pub(crate) use self::holds::Needs;
 use self::holds::Note;
 use self::lanes::Lanes;
@@ -82,6 +87,8 @@ pub(crate) enum Effect<T> {
     Stuck(Numbered<T>, usize, Time),
     /// A keyed caller's timeout has passed.
     Expire(KeyedCaller),
+    /// A job's wait for this submission can never end.
+    Deadlock(Place),
     /// A deadline is earlier than the Scheduler's timer.
     ResetTimer,
     /// The Supervisor has something to do.
@@ -102,6 +109,9 @@ pub(crate) struct Queue<T> {
     notes: HashMap<u64, Note>,
     /// The jobs that have each ordering key. Only the first may start.
     chains: HashMap<KeyDigest, BTreeSet<Ticket>>,
+    /// The seats that may have children to steal.
+    offers: Vec<usize>,
+    waits: Waits,
     throttle: Throttle,
     shedding: Shedding,
     staffing: Staffing,
@@ -131,6 +141,8 @@ impl<T: Clone> Queue<T> {
             waiters: Fifo::default(),
             notes: HashMap::default(),
             chains: HashMap::default(),
+            offers: Vec::new(),
+            waits: Waits::default(),
             throttle: Throttle::new(settings.rate_limit.as_ref().map(Rate::new), limiter),
             shedding: Shedding::default(),
             staffing: Staffing::new(settings),
@@ -152,11 +164,15 @@ impl<T: Clone> Queue<T> {
     /// the short cuts taken: allowances, a lead worker, and taking a job under one lock.
     #[inline]
     fn is_plain(&self) -> bool {
-        self.notes.is_empty() && self.waiters.is_empty() && !self.throttle.is_on() && !self.is_unsettled
+        self.notes.is_empty()
+            && self.waiters.is_empty()
+            && self.offers.is_empty()
+            && !self.throttle.is_on()
+            && !self.is_unsettled
     }
 
     /// How many more jobs the throttle lets start now.
-    fn starts_allowed(&self) -> usize {
+    pub(crate) fn starts_allowed(&self) -> usize {
         self.throttle.room(self.crew.running())
     }
 
@@ -166,6 +182,7 @@ impl<T: Clone> Queue<T> {
         self.promote_waiters();
         self.hire_up_to_minimum();
         self.call_workers();
+        self.break_deadlock();
         self.keep_watch();
         mem::take(&mut self.effects)
     }

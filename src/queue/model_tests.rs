@@ -243,7 +243,7 @@ impl Simulation {
             (Next::Retry, _) => self.queue.take_with_effects(seat, now, Look::First),
             (Next::Gather | Next::Nap, _) => self.queue.take_with_effects(seat, now, Look::Again),
             (Next::Spin, _) if self.queue.seems_to_have_jobs() => self.queue.take_with_effects(seat, now, Look::Again),
-            (Next::Host(_) | Next::Leave, _) => unreachable!("jobs are plain and workers stay"),
+            (Next::Host(_) | Next::Steal(_) | Next::Leave, _) => unreachable!("jobs are plain and workers stay"),
             (Next::Spin | Next::LastLook, _) => self.queue.take_with_effects(seat, now, Look::Last),
         };
         if effects.iter().any(|effect| matches!(effect, Effect::Fail(..) | Effect::Interrupt(..))) {

@@ -1,5 +1,6 @@
 //! A worker's place in the pool, which outlives its restarts.
 
+use super::families::Help;
 use super::tally::Runs;
 use super::{Interruption, Terms};
 use crate::clock::Time;
@@ -46,6 +47,10 @@ pub(crate) struct Seat<T> {
     /// One blocking job, or any number of async ones.
     pub(super) runs: Vec<Run<T>>,
     pub(crate) runs_are_async: bool,
+    /// Only while it has no run.
+    pub(crate) helping: Option<Help<T>>,
+    /// It sleeps until children that others have stolen return.
+    pub(crate) awaits_children: bool,
     /// The worker starts no more jobs, and is replaced when its last one ends.
     pub(super) is_spent: bool,
     /// The worker starts only the jobs aimed at it, and then leaves for good.
@@ -63,6 +68,7 @@ pub(crate) struct Seat<T> {
     /// A moving average.
     pub(crate) typical_run_nanos: u64,
     pub(crate) counts: Runs,
+    pub(crate) parks: u64,
     pub(crate) restarts: u64,
     pub(crate) last_failure: Option<(Time, String)>,
 }
@@ -73,6 +79,8 @@ impl<T> Seat<T> {
             duty: Duty::Vacant,
             runs: Vec::new(),
             runs_are_async: false,
+            helping: None,
+            awaits_children: false,
             is_spent: false,
             is_retiring: false,
             jobs_before_recycling: 0,
@@ -85,6 +93,7 @@ impl<T> Seat<T> {
             last_active: None,
             typical_run_nanos: 0,
             counts: Runs::default(),
+            parks: 0,
             restarts: 0,
             last_failure: None,
         }
@@ -98,6 +107,16 @@ impl<T> Seat<T> {
         &self.runs
     }
 
+    /// The blocking job that the worker runs, or whose children it does.
+    pub(crate) fn family(&self) -> Option<Terms> {
+        let own = self.runs.first().filter(|_| !self.runs_are_async).map(|run| run.terms);
+        own.or(self.helping.as_ref().map(|help| help.terms))
+    }
+
+    pub(crate) fn is_occupied(&self) -> bool {
+        !self.runs.is_empty() || self.helping.is_some()
+    }
+
     /// Whether jobs may be aimed at it: it has a worker that stays, or will soon.
     pub(crate) fn is_addressable(&self) -> bool {
         !self.is_retiring && !matches!(self.duty, Duty::Vacant | Duty::BackingOff)
@@ -105,7 +124,7 @@ impl<T> Seat<T> {
 
     /// Nanoseconds so far with a job running, and with a worker ready.
     pub(crate) fn busy_and_ready_nanos(&self, now: Time) -> (u64, u64) {
-        let busy_now = if self.runs.is_empty() { 0 } else { now.nanos_since(self.busy_since) };
+        let busy_now = if self.is_occupied() { now.nanos_since(self.busy_since) } else { 0 };
         (self.busy_nanos + busy_now, self.ready_nanos + self.ready_since.map_or(0, |since| now.nanos_since(since)))
     }
 

@@ -215,7 +215,7 @@ impl<T: ?Sized> SharedQueue<T> {
         let value = change(&mut queue, &mut intake);
         let effects = queue.settle();
         intake.allowance = queue.allowance();
-        self.has_jobs.store(queue.lanes.all().ready > 0, Relaxed);
+        self.has_jobs.store(queue.lanes.all().ready + queue.open_offers() > 0, Relaxed);
         (value, effects)
     }
 }

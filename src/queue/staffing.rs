@@ -81,7 +81,14 @@ impl<T: Clone> Queue<T> {
         self.staffing.scaled_to = self.staffing.scaled_to.map(|_| size);
         let mut staying: Vec<_> = self.staying().collect();
         // Those that are not working go first.
-        staying.sort_by_key(|&id| (self.crew[id].duty != Duty::BackingOff, self.crew[id].runs.len(), usize::MAX - id));
+        staying.sort_by_key(|&id| {
+            (
+                self.crew[id].duty != Duty::BackingOff,
+                self.crew[id].is_occupied(),
+                self.crew[id].runs.len(),
+                usize::MAX - id,
+            )
+        });
         staying[..self.crew.size().saturating_sub(size)].iter().for_each(|&seat| self.dismiss(seat));
         self.effects.push(Effect::Supervise);
     }
@@ -159,6 +166,7 @@ impl<T: Clone> Queue<T> {
     /// The worker died outside any job's own code.
     pub(crate) fn worker_lost(&mut self, seat: usize, cause: &str, now: Time) {
         self.crew[seat].record_failure(format!("died: {cause}"), now);
+        self.end_help(seat, None, now);
         while let Some(number) = self.crew[seat].runs.last().map(|run| run.terms.ticket.number) {
             let run = self.end_run(seat, number, now);
             self.count_end(seat, &run, Some(Code::WorkerLost));

@@ -10,6 +10,7 @@ pub(crate) enum Interruption {
     Timeout,
     Cancelled,
     Closed,
+    Deadlock,
 }
 
 impl Interruption {
@@ -18,6 +19,7 @@ impl Interruption {
             Interruption::Timeout => Error::Timeout { started },
             Interruption::Cancelled => Error::Cancelled { started },
             Interruption::Closed => Error::Closed { started },
+            Interruption::Deadlock => Error::Deadlock { started },
         }
     }
 }
@@ -41,17 +43,10 @@ impl<T: Clone> Queue<T> {
 
     /// Ends a job that waits, or tells one that runs.
     pub(crate) fn interrupt(&mut self, ticket: Ticket, reason: Interruption) {
-        if !self.fail_waiting(ticket, reason.error(self.has_run(ticket))) {
-            // A job without a note is a blocking one, and so the only one in its seat.
-            let alone = || {
-                self.crew
-                    .seats()
-                    .iter()
-                    .position(|seat| seat.runs.first().is_some_and(|run| run.terms.ticket == ticket))
-            };
-            let found =
-                self.notes.get(&ticket.number).map_or_else(|| alone().map(|seat| (seat, 0)), |note| note.runs_at);
-            found.into_iter().for_each(|(seat, index)| self.interrupt_run(seat, index, reason));
+        if !self.fail_waiting(ticket, reason.error(self.has_run(ticket)))
+            && let Some((seat, index)) = self.run_of(ticket)
+        {
+            self.interrupt_run(seat, index, reason);
         }
     }
 

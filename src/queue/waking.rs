@@ -6,7 +6,7 @@ use crate::clock::Time;
 impl<T: Clone> Queue<T> {
     /// Sees that each job that could start has a worker on its way, as far as there are seats.
     pub(super) fn call_workers(&mut self) {
-        if self.lanes.all().ready + self.waiters.len() == 0 || self.is_covered() {
+        if self.lanes.all().ready + self.waiters.len() + self.open_offers() == 0 || self.is_covered() {
             return;
         }
         if let Some(time) = self.throttle.next_refill() {
@@ -17,7 +17,7 @@ impl<T: Clone> Queue<T> {
                 self.rouse(seat);
             }
         }
-        let startable = self.lanes.for_anyone().ready.min(self.starts_allowed());
+        let startable = self.lanes.for_anyone().ready.min(self.starts_allowed()) + self.open_offers();
         while startable > self.crew.count(Duty::Searching)
             && let Some(seat) = self.sleeper_to_call()
         {

@@ -1,0 +1,212 @@
+//! One worker's share of a map.
+
+use std::convert::Infallible;
+use std::fmt::{Debug, Display};
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::vec;
+
+use super::ItemError;
+use super::board::{Batch, Board};
+use crate::clock::{self, Time};
+use crate::engine::here;
+use crate::{Child, Job, JobContext, family};
+
+/// Long enough that claiming costs next to nothing, and short enough for an urgent job to wait.
+const BATCH_NANOS: u64 = 50_000;
+/// A batch that has lasted this long has met dearer items than it was sized for.
+const OVERDUE_NANOS: u64 = 4 * BATCH_NANOS;
+/// So that a batch and its results stay in the core's own cache.
+const MOST_BATCH_BYTES: usize = 32 * 1024;
+const MOST_GROWTH: usize = 8;
+/// Within a batch, the clock and the cancellation flag are read after about this long...
+const STRIDE_NANOS: u64 = 2_000;
+/// ...and after this many items at most.
+const LONGEST_STRIDE: usize = 256;
+
+/// Applies the user's function to the next so many items. A call through it is paid once a stride.
+type Apply<I, T, E, S> =
+    dyn Fn(&mut Batch<I>, usize, &mut Vec<T>, &mut S, &JobContext<S>) -> Result<(), E> + Send + Sync;
+
+pub(super) struct Mapper<I, T, E, S> {
+    apply: Box<Apply<I, T, E, S>>,
+    /// As last measured. Picoseconds, because an item can take less than a nanosecond.
+    picos_per_item: AtomicU64,
+}
+
+fn next_items<I>(batch: &mut Batch<I>, count: usize) -> std::iter::Take<&mut vec::IntoIter<I>> {
+    batch.items.by_ref().take(count)
+}
+
+impl<I, T, S> Mapper<I, T, Infallible, S> {
+    pub(super) fn infallible(apply: impl Fn(I, &mut S, &JobContext<S>) -> T + Send + Sync + 'static) -> Arc<Self> {
+        Mapper::new(Box::new(move |batch, count, outputs, state, cx| {
+            outputs.extend(next_items(batch, count).map(|item| apply(item, state, cx)));
+            Ok(())
+        }))
+    }
+}
+
+impl<I, T, E, S> Mapper<I, T, ItemError<E>, S> {
+    pub(super) fn fallible(
+        apply: impl Fn(I, &mut S, &JobContext<S>) -> Result<T, E> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Mapper::new(Box::new(move |batch, count, outputs, state, cx| {
+            for (index, item) in (batch.first..).zip(next_items(batch, count)) {
+                outputs.push(apply(item, state, cx).map_err(|error| ItemError { index, error })?);
+            }
+            Ok(())
+        }))
+    }
+}
+
+impl<I, T, E, S> Mapper<I, T, E, S> {
+    fn new(apply: Box<Apply<I, T, E, S>>) -> Arc<Self> {
+        Arc::new(Mapper { apply, picos_per_item: AtomicU64::new(u64::MAX) })
+    }
+
+    /// How many items take about this long, and at least one.
+    pub(super) fn items_in(&self, nanos: u64) -> usize {
+        items_in(nanos, self.picos_per_item.load(Ordering::Relaxed))
+    }
+}
+
+fn items_in(nanos: u64, picos_per_item: u64) -> usize {
+    (nanos * 1000 / picos_per_item.max(1)).max(1) as usize
+}
+
+pub(super) struct Work<I, T, E, S> {
+    pub(super) board: Board<I, T, E>,
+    pub(super) mapper: Arc<Mapper<I, T, E, S>>,
+}
+
+/// A runner's own sense of the items' cost, and of the time.
+struct Runner {
+    runners: usize,
+    batch_len: usize,
+    stride: usize,
+    next_look_at_queue: Time,
+}
+
+enum Ran {
+    Batch,
+    /// Its batch was overdue, and the rest of it is back on the board.
+    GaveBack,
+    Nothing,
+}
+
+impl Runner {
+    fn new(runners: usize) -> Self {
+        Runner { runners, batch_len: 1, stride: 1, next_look_at_queue: Time(clock::now().0 + BATCH_NANOS) }
+    }
+
+    fn run_batch<I, T, E, S: 'static>(&mut self, work: &Work<I, T, E, S>, state: &mut S, cx: &JobContext<S>) -> Ran {
+        let Work { board, mapper } = work;
+        let Some(mut batch) = board.claim(self.batch_len, self.runners).filter(|_| !cx.is_cancelled()) else {
+            return Ran::Nothing;
+        };
+        let (first, began) = (batch.first, clock::now());
+        let mut outputs = Vec::with_capacity(batch.items.len());
+        let mut nanos = 0;
+        while batch.items.len() > 0 && nanos < OVERDUE_NANOS && board.wants(batch.first) && !cx.is_cancelled() {
+            let ran =
+                family::in_frame(state, cx, |state| (mapper.apply)(&mut batch, self.stride, &mut outputs, state, cx));
+            batch.first = first + outputs.len();
+            if let Err(error) = ran {
+                board.post_failure(batch.first, error);
+            }
+            nanos = clock::now().nanos_since(began);
+        }
+        let picos_per_item = nanos.saturating_mul(1000) / outputs.len().max(1) as u64;
+        mapper.picos_per_item.store(picos_per_item, Ordering::Relaxed);
+        let fits_cache = MOST_BATCH_BYTES / size_of::<I>().max(size_of::<T>()).clamp(1, MOST_BATCH_BYTES);
+        self.batch_len = items_in(BATCH_NANOS, picos_per_item).min(self.batch_len * MOST_GROWTH).min(fits_cache);
+        self.stride = items_in(STRIDE_NANOS, picos_per_item).min(LONGEST_STRIDE);
+        board.post(first, outputs);
+        if batch.items.len() == 0 || !board.wants(batch.first) {
+            return Ran::Batch;
+        }
+        board.give_back(batch);
+        *self = Runner::new(self.runners);
+        Ran::GaveBack
+    }
+
+    fn is_wanted_elsewhere(&mut self) -> bool {
+        let now = clock::now();
+        if now < self.next_look_at_queue {
+            return false;
+        }
+        self.next_look_at_queue = Time(now.0 + BATCH_NANOS / 2);
+        here::get().is_some_and(|here| here.engine.update(|queue| queue.is_wanted_elsewhere(here.seat)))
+    }
+}
+
+/// How many helpers are at work, or `CLOSED` once the lead takes no more.
+type AtWork = Arc<AtomicUsize>;
+const CLOSED: usize = usize::MAX;
+
+impl<I, T, E, S> Work<I, T, E, S>
+where
+    I: Send + 'static,
+    T: Send + 'static,
+    E: Debug + Display + Send + 'static,
+    S: 'static,
+{
+    /// Runs batches, and keeps a helper on offer for each other worker, until every item is done.
+    /// If it `may_pause`, it also returns when its worker is wanted and no helper can make way.
+    pub(super) fn lead(self: &Arc<Self>, may_pause: bool, state: &mut S, cx: &JobContext<S>) -> ControlFlow<()> {
+        let runners = here::get().map_or(1, |here| here.engine.update(|queue| *queue.size_range().end()));
+        let (mut runner, at_work) = (Runner::new(runners), AtWork::default());
+        let mut helpers: Vec<Child<Helper<I, T, E, S>>> = Vec::new();
+        let mut may_spawn = runners > 1;
+        loop {
+            let unclaimed = if cx.is_cancelled() { 0 } else { self.board.unclaimed() };
+            // Beyond those at work, so that one that makes way is replaced while the lead is in a long item.
+            let wanted = (runners - 1).min(unclaimed.saturating_sub(1)) + at_work.load(Ordering::Relaxed);
+            while may_spawn && helpers.len() < wanted {
+                helpers.push(cx.spawn(Helper { work: self.clone(), at_work: at_work.clone(), runners }));
+            }
+            if unclaimed > 0 {
+                runner.run_batch(self, state, cx);
+                family::keep_returned();
+            } else if helpers.is_empty() {
+                return ControlFlow::Break(());
+            } else if !helpers.iter().any(Child::has_ended) {
+                family::advance(state, cx);
+            }
+            for helper in helpers.extract_if(.., |helper| helper.has_ended()).collect::<Vec<_>>() {
+                // Too deep for helpers, the lead does it all.
+                may_spawn &= cx.wait(helper, state).is_ok();
+            }
+            let close = || at_work.compare_exchange(0, CLOSED, Ordering::AcqRel, Ordering::Relaxed).is_ok();
+            if may_pause && unclaimed > 1 && runner.is_wanted_elsewhere() && close() {
+                return ControlFlow::Continue(());
+            }
+        }
+    }
+}
+
+struct Helper<I, T, E, S> {
+    work: Arc<Work<I, T, E, S>>,
+    at_work: AtWork,
+    runners: usize,
+}
+
+impl<I: Send + 'static, T: Send + 'static, E: Send + 'static, S: 'static> Job for Helper<I, T, E, S> {
+    type State = S;
+    type Output = ();
+    type Error = Infallible;
+
+    fn run(self, state: &mut S, cx: &JobContext<S>) -> Result<(), Infallible> {
+        if self.at_work.fetch_update(Ordering::AcqRel, Ordering::Relaxed, |count| count.checked_add(1)).is_ok() {
+            let (mut runner, may_make_way) = (Runner::new(self.runners), family::is_outermost_helper());
+            // One that gives items back returns, so that a lead which has run out of them wakes up.
+            while matches!(runner.run_batch(&self.work, state, cx), Ran::Batch)
+                && !(may_make_way && runner.is_wanted_elsewhere())
+            {}
+            self.at_work.fetch_sub(1, Ordering::AcqRel);
+        }
+        Ok(())
+    }
+}
