@@ -22,7 +22,8 @@
 //!
 //! - [`Builder`] has every setting, and starts a [`Pool`].
 //! - [`Job`] or [`AsyncJob`] is the work, [`Submit`] adds its options, and [`Error`] says why it gave no output.
-//! - [`Stats`], [`Tree`] and [`Event`] show what the pool is doing, and [`messages`] control it.
+//! - [`JobContext::spawn`] nests jobs, [`Map`] spreads items over the workers, and [`JobSet`] waits on several.
+//! - [`Stats`], [`Tree`], [`Dump`] and [`Event`] show what the pool is doing, and [`messages`] control it.
 //! - [`wire`] runs jobs that arrive as bytes.
 
 #![warn(unreachable_pub)]
@@ -97,6 +98,8 @@ pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, RunningJo
 #[doc = include_str!("../docs/jobs.md")]
 #[doc = include_str!("../docs/async.md")]
 #[doc = include_str!("../docs/batches.md")]
+#[doc = include_str!("../docs/nesting.md")]
+#[doc = include_str!("../docs/collections.md")]
 #[doc = include_str!("../docs/scheduling.md")]
 #[doc = include_str!("../docs/supervision.md")]
 #[doc = include_str!("../docs/idempotency.md")]

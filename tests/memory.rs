@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use actix_workpool::wire::{Envelope, Frame};
-use actix_workpool::{Job, JobContext, Pool, Submit};
+use actix_workpool::{Job, JobContext, Pool, Submit, job_fn};
 use peak_alloc::PeakAlloc;
 
 #[global_allocator]
@@ -89,10 +89,27 @@ fn keys_are_small_however_long() {
     }
 }
 
+fn long_parents_and_streams_stay_small() {
+    let pool = Pool::builder().workers(2).start().wait().unwrap();
+    let pipeline = job_fn(|state, cx| {
+        let mut ahead = cx.spawn(Nothing);
+        for _ in 0..100_000 {
+            cx.cancel(cx.spawn(Nothing));
+            cx.wait(std::mem::replace(&mut ahead, cx.spawn(Nothing)), state)?;
+        }
+        cx.wait(ahead, state)
+    });
+    let parent = peak_of(|| pool.send(pipeline).wait().unwrap());
+    assert!(parent < 256 * 1024, "a parent with two children at a time took {parent} bytes");
+    let stream = peak_of(|| assert_eq!(pool.map_iter(0..2_000_000, |n: u64| n).wait().flatten().count(), 2_000_000));
+    assert!(stream < 1 << 20, "a stream took {stream} bytes");
+    pool.close(Duration::from_secs(60)).wait();
+}
+
 fn pools_give_everything_back() {
     let cycle = || {
         let pool = Pool::builder().workers(2).start().wait().unwrap();
-        pool.run(|| ()).wait().unwrap();
+        pool.map(0..100, |n| n).wait().unwrap();
         pool.close(Duration::from_secs(60)).wait();
     };
     cycle();
@@ -106,5 +123,6 @@ fn memory_follows_the_work() {
     hostile_frames_cost_next_to_nothing();
     waiting_jobs_are_small_and_leave_nothing_behind();
     keys_are_small_however_long();
+    long_parents_and_streams_stay_small();
     pools_give_everything_back();
 }

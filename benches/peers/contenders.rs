@@ -126,7 +126,7 @@ impl Runner for WebBlock {
 }
 
 #[derive(Clone)]
-pub struct Rayon(Arc<rayon::ThreadPool>);
+pub struct Rayon(pub Arc<rayon::ThreadPool>);
 
 impl Rayon {
     pub fn start(workers: usize) -> Self {

@@ -1,6 +1,7 @@
 //! Runs contenders in alternating slices, because a machine's speed drifts and only rates from
 //! the same round can be compared.
 
+use std::env;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -76,14 +77,55 @@ pub struct Sample {
     pub cpu_nanos_per_job: f64,
 }
 
+/// Does the work so many times, and says what that cost.
+type Repeat = Box<dyn FnMut(u64) -> Cost>;
+
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    elapsed: Duration,
+    cpu: Duration,
+}
+
+impl Cost {
+    pub fn add<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        let (began, cpu_began) = (Instant::now(), ProcessTime::now());
+        let result = work();
+        (self.elapsed, self.cpu) = (self.elapsed + began.elapsed(), self.cpu + cpu_began.elapsed());
+        result
+    }
+}
+
 pub struct Contender {
     pub name: &'static str,
     pub samples: Vec<Sample>,
+    /// The jobs in one repetition.
     unit: u64,
     repetitions: u64,
+    repeat: Repeat,
+}
+
+struct Callers {
     orders: Vec<UnboundedSender<u64>>,
     done: mpsc::Receiver<()>,
     threads: Vec<JoinHandle<()>>,
+}
+
+impl Callers {
+    fn repeat(&self, repetitions: u64) -> Cost {
+        let mut cost = Cost::default();
+        cost.add(|| {
+            self.orders.iter().for_each(|order| order.send(repetitions).unwrap());
+            self.orders.iter().for_each(|_| self.done.recv().unwrap());
+        });
+        cost
+    }
+}
+
+impl Drop for Callers {
+    fn drop(&mut self) {
+        self.orders.clear();
+        self.threads.drain(..).for_each(|thread| thread.join().unwrap());
+    }
 }
 
 impl Contender {
@@ -108,25 +150,28 @@ impl Contender {
             (order, thread)
         };
         let (orders, threads) = (0..load.threads).map(start_thread).unzip();
-        Contender { name, samples: Vec::new(), unit: load.unit(), repetitions: 1, orders, done, threads }
+        let callers = Callers { orders, done, threads };
+        let repeat = Box::new(move |repetitions| callers.repeat(repetitions));
+        Contender { name, samples: Vec::new(), unit: load.unit(), repetitions: 1, repeat }
+    }
+
+    /// `once` does `unit` jobs on this thread, and adds the part that counts to the cost.
+    pub fn blocking(name: &'static str, unit: u64, once: impl Fn(&mut Cost) + 'static) -> Self {
+        let repeat = Box::new(move |repetitions| {
+            let mut cost = Cost::default();
+            (0..repetitions).for_each(|_| once(&mut cost));
+            cost
+        });
+        Contender { name, samples: Vec::new(), unit, repetitions: 1, repeat }
     }
 
     /// Runs one slice, and sizes the next to last about `SLICE`.
     fn slice(&mut self) -> Sample {
-        let (began, cpu_began) = (Instant::now(), ProcessTime::now());
-        self.orders.iter().for_each(|order| order.send(self.repetitions).unwrap());
-        self.orders.iter().for_each(|_| self.done.recv().unwrap());
-        let (elapsed, cpu) = (began.elapsed(), cpu_began.elapsed());
-        let jobs = (self.unit * self.repetitions) as f64;
-        self.repetitions = ((self.repetitions as f64 * SLICE.div_duration_f64(elapsed).min(20.0)) as u64).max(1);
+        let began = Instant::now();
+        let Cost { elapsed, cpu } = (self.repeat)(self.repetitions);
+        let (jobs, growth) = ((self.unit * self.repetitions) as f64, SLICE.div_duration_f64(began.elapsed()));
+        self.repetitions = ((self.repetitions as f64 * growth.min(20.0)) as u64).max(1);
         Sample { jobs_per_second: jobs / elapsed.as_secs_f64(), cpu_nanos_per_job: cpu.as_nanos() as f64 / jobs }
-    }
-}
-
-impl Drop for Contender {
-    fn drop(&mut self) {
-        self.orders.clear();
-        self.threads.drain(..).for_each(|thread| thread.join().unwrap());
     }
 }
 
@@ -151,4 +196,30 @@ pub fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
     let mut values: Vec<f64> = values.collect();
     values.sort_by(f64::total_cmp);
     [1, 2, 3].map(|quarter| values[(values.len() - 1) * quarter / 4])
+}
+
+fn median_rate(contender: &Contender) -> f64 {
+    quartiles(contender.samples.iter().map(|sample| sample.jobs_per_second))[1]
+}
+
+/// Races the contenders that `ONLY` leaves. Each comparison is one of ours, and those whose fastest
+/// it is held against.
+pub fn compare(mut contenders: Vec<Contender>, comparisons: &[(&str, &[&str])], rounds: usize) {
+    if let Ok(only) = env::var("ONLY") {
+        contenders.retain(|contender| only.split(',').any(|name| contender.name.starts_with(name)));
+    }
+    race(&mut contenders, rounds);
+    println!("  {:<30} {:>12} {:>14}", "", "jobs/s", "CPU ns a job");
+    for contender in &contenders {
+        let [_, cpu, _] = quartiles(contender.samples.iter().map(|sample| sample.cpu_nanos_per_job));
+        println!("  {:<30} {:>12.0} {cpu:>14.1}", contender.name, median_rate(contender));
+    }
+    let named = |name: &&str| contenders.iter().find(|contender| contender.name == *name);
+    for (name, others) in comparisons {
+        let fastest = others.iter().filter_map(named).max_by(|a, b| median_rate(a).total_cmp(&median_rate(b)));
+        let (Some(ours), Some(fastest)) = (named(name), fastest) else { continue };
+        let rounds = ours.samples.iter().zip(&fastest.samples);
+        let [low, median, high] = quartiles(rounds.map(|(ours, theirs)| ours.jobs_per_second / theirs.jobs_per_second));
+        println!("  {median:.2}x ({low:.2}-{high:.2})  {name} / {}", fastest.name);
+    }
 }

@@ -4,6 +4,7 @@
 //! and `ONLY=pool.send,rayon` leaves out the other contenders.
 
 mod contenders;
+mod fork_join;
 mod harness;
 mod under_load;
 mod work;
@@ -15,7 +16,7 @@ use crate::contenders::{
     PoolAddress, PoolAsync, PoolFrames, PoolKeyed, PoolOptions, PoolRun, PoolSend, PoolTenants, Ractor, Rayon, Runner,
     WebBlock, start_pool, sync_arbiter,
 };
-use crate::harness::{Contender, Load, Shape, quartiles, race};
+use crate::harness::{Contender, Load, Shape, compare};
 use crate::work::Work;
 
 const EMPTY: Load = Load { name: "", workers: 2, threads: 1, shape: Shape::Callers(64), work: Work::empty };
@@ -92,26 +93,6 @@ fn contenders(load: Load) -> Vec<Contender> {
     ]
 }
 
-fn median_rate(contender: &Contender) -> f64 {
-    quartiles(contender.samples.iter().map(|sample| sample.jobs_per_second))[1]
-}
-
-fn report(contenders: &[Contender]) {
-    println!("  {:<30} {:>12} {:>14}", "", "jobs/s", "CPU ns a job");
-    for contender in contenders {
-        let [_, cpu, _] = quartiles(contender.samples.iter().map(|sample| sample.cpu_nanos_per_job));
-        println!("  {:<30} {:>12.0} {cpu:>14.0}", contender.name, median_rate(contender));
-    }
-    let named = |name: &&str| contenders.iter().find(|contender| contender.name == *name);
-    for (name, others) in COMPARISONS {
-        let fastest = others.iter().filter_map(named).max_by(|a, b| median_rate(a).total_cmp(&median_rate(b)));
-        let (Some(ours), Some(fastest)) = (named(&name), fastest) else { continue };
-        let rounds = ours.samples.iter().zip(&fastest.samples);
-        let [low, median, high] = quartiles(rounds.map(|(ours, theirs)| ours.jobs_per_second / theirs.jobs_per_second));
-        println!("  {median:.2}x ({low:.2}-{high:.2})  {name} / {}", fastest.name);
-    }
-}
-
 fn main() {
     let filters: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let rounds = env::var("ROUNDS").map_or(15, |rounds| rounds.parse().expect("ROUNDS is a number"));
@@ -121,15 +102,12 @@ fn main() {
         println!("\n{name}");
         measure(rounds);
     }
-    for load in LOADS {
-        if is_wanted(load.name) {
-            println!("\n{}", load.name);
-            let mut contenders = contenders(load);
-            if let Ok(only) = env::var("ONLY") {
-                contenders.retain(|contender| only.split(',').any(|name| contender.name.starts_with(name)));
-            }
-            race(&mut contenders, rounds);
-            report(&contenders);
-        }
+    for load in LOADS.into_iter().filter(|load| is_wanted(load.name)) {
+        println!("\n{}", load.name);
+        compare(contenders(load), &COMPARISONS, rounds);
+    }
+    for (name, contenders) in fork_join::ALL.into_iter().filter(|(name, _)| is_wanted(name)) {
+        println!("\n{name}");
+        compare(contenders(), &fork_join::COMPARISONS, rounds);
     }
 }

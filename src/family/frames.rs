@@ -61,7 +61,13 @@ pub(super) fn with<R>(act: impl FnOnce(&mut Frames) -> R) -> R {
 
 #[inline(always)]
 pub(super) fn try_with<R>(act: impl FnOnce(&mut Frames) -> R) -> Option<R> {
-    FRAMES.with_borrow_mut(|frames| frames.as_mut().map(act))
+    // `with` is not inlined, and `try_with` is.
+    FRAMES
+        .try_with(
+            #[inline(always)]
+            |frames| frames.borrow_mut().as_mut().map(act),
+        )
+        .ok()?
 }
 
 /// Apart from `push`, because it updates the queue, whose effects can run user code.

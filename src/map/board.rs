@@ -76,7 +76,10 @@ impl<I, T, E> Board<I, T, E> {
         let mut unclaimed = self.unclaimed.lock();
         let len = most.min(unclaimed.len.div_ceil(2 * runners));
         let source = unclaimed.batches.last_mut().filter(|batch| self.wants(batch.first))?;
-        let items: Vec<_> = source.items.by_ref().take(len).collect();
+        let (mut items, mut rest) = (Vec::with_capacity(len), mem::take(&mut source.items));
+        // From a local, which lets this compile to a block copy.
+        items.extend(rest.by_ref().take(len));
+        source.items = rest;
         let first = source.first;
         source.first += items.len();
         unclaimed.len -= items.len();

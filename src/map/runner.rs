@@ -18,7 +18,7 @@ const BATCH_NANOS: u64 = 50_000;
 /// A batch that has lasted this long has met dearer items than it was sized for.
 const OVERDUE_NANOS: u64 = 4 * BATCH_NANOS;
 /// So that a batch and its results stay in the core's own cache.
-const MOST_BATCH_BYTES: usize = 32 * 1024;
+const MOST_BATCH_BYTES: usize = 120 * 1024;
 const MOST_GROWTH: usize = 8;
 /// Within a batch, the clock and the cancellation flag are read after about this long...
 const STRIDE_NANOS: u64 = 2_000;
