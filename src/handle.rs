@@ -94,10 +94,11 @@ impl<T, E> JobHandle<T, E> {
         self.owner.slot()
     }
 
+    /// Polls without taking the outcome.
     #[inline(always)]
-    fn poll_slot<R>(&mut self, poll: impl FnOnce(&Slot<T, E>, RelayId) -> Poll<R>) -> Poll<R> {
-        let relay = mem::replace(&mut self.relay, RelayId::of_this_thread());
-        let polled = poll(self.owner.slot(), self.relay);
+    pub(crate) fn poll_finished(&mut self, cx: &Context<'_>) -> Poll<()> {
+        let (slot, relay) = (self.owner.slot(), mem::replace(&mut self.relay, RelayId::of_this_thread()));
+        let polled = if slot.is_awaited() { slot.poll_filled(cx, self.relay) } else { Poll::Ready(()) };
         if polled.is_ready() {
             self.engine.courier.relay(relay);
         }
@@ -116,11 +117,6 @@ impl<T, E> JobHandle<T, E> {
             Some(place) => self.engine.update(|queue| queue.end_wait(place)),
             None => {}
         }
-    }
-
-    /// Polls without taking the outcome.
-    pub(crate) fn poll_finished(&mut self, cx: &Context<'_>) -> Poll<()> {
-        self.poll_slot(|slot, relay| slot.poll_filled(cx, relay))
     }
 
     fn leave(&self, departure: Departure) {
@@ -152,9 +148,9 @@ impl<T, E> Future for JobHandle<T, E> {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let outcome = ready!(self.poll_slot(|slot, relay| slot.poll(cx, relay)));
+        ready!(self.poll_finished(cx));
         self.is_done_with = true;
-        Poll::Ready(outcome)
+        Poll::Ready(self.slot().take())
     }
 }
 

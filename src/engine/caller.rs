@@ -57,11 +57,10 @@ impl<T, E> Slot<T, E> {
         Slot { state: BriefLock::new(SlotState::Awaited(None)), answered_at: AtomicU64::new(Time::NEVER.0) }
     }
 
-    /// Passes the state to `then` once it is no longer awaited.
-    #[inline(always)]
-    fn poll_state<R>(&self, cx: &Context<'_>, relay: RelayId, then: impl FnOnce(&mut SlotState<T, E>) -> R) -> Poll<R> {
+    /// Ready once the outcome is there, and leaves it there.
+    pub(crate) fn poll_filled(&self, cx: &Context<'_>, relay: RelayId) -> Poll<()> {
         let mut state = self.state.lock();
-        let SlotState::Awaited(wake) = &mut *state else { return Poll::Ready(then(&mut state)) };
+        let SlotState::Awaited(wake) = &mut *state else { return Poll::Ready(()) };
         if !wake.as_ref().is_some_and(|wake| wake.relay == relay && wake.waker.will_wake(cx.waker())) {
             let replaced = wake.replace(Wake { waker: cx.waker().clone(), relay });
             drop(state);
@@ -70,16 +69,12 @@ impl<T, E> Slot<T, E> {
         Poll::Pending
     }
 
-    pub(crate) fn poll(&self, cx: &Context<'_>, relay: RelayId) -> Poll<Outcome<T, E>> {
-        self.poll_state(cx, relay, |state| match mem::replace(state, SlotState::Closed) {
+    #[inline(always)]
+    pub(crate) fn take(&self) -> Outcome<T, E> {
+        match mem::replace(&mut *self.state.lock(), SlotState::Closed) {
             SlotState::Filled(outcome) => outcome,
             _ => panic!("a job's outcome was awaited twice"),
-        })
-    }
-
-    /// As `poll`, but leaves the outcome where it is.
-    pub(crate) fn poll_filled(&self, cx: &Context<'_>, relay: RelayId) -> Poll<()> {
-        self.poll_state(cx, relay, |_| ())
+        }
     }
 
     pub(crate) fn is_awaited(&self) -> bool {

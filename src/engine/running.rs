@@ -10,7 +10,7 @@ use super::caller::Caller;
 use super::extras::Extras;
 use super::submission::Submission;
 use super::{Task, Turn, here};
-use crate::contain::{contain, discard};
+use crate::contain::{contain, contain_and_log, discard};
 use crate::error::Outcome;
 use crate::prefetch::Spot;
 use crate::queue::Finished;
@@ -81,14 +81,10 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
             .map(|span| Box::new(span.clone()));
         // Lent to the context rather than cloned, which saves two atomic operations.
         let cx = JobContext::new(self, turn.seat, turn.number);
-        let mut outcome = outcome_of(contain(|| {
-            let _span = span.as_deref().map(tracing::Span::enter);
-            code(state, &cx)
-        }));
-        if cx.has_family() {
-            let _span = span.as_deref().map(tracing::Span::enter);
-            outcome = family::end(outcome, state, &cx);
-        }
+        let entered = span.as_deref().and_then(|span| contain_and_log(|| span.enter()));
+        let ran = contain(|| code(state, &cx));
+        let outcome = if cx.has_family() { family::end(outcome_of(ran), state, &cx) } else { outcome_of(ran) };
+        entered.into_iter().for_each(discard);
         (Arc::downcast(cx.into_task()).expect("the context holds this submission"), outcome)
     }
 
