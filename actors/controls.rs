@@ -9,8 +9,8 @@ use super::supervisor::EndOfGrace;
 use crate::batch::{self, Outcomes, WorkerOutcomes};
 use crate::clock::{self, Time};
 use crate::messages::{
-    AddWorker, Batch, Broadcast, CancelAll, Close, Drain, GetStats, Pause, Resize, Resume, RetireWorker, StopThePress,
-    Subscribe,
+    AddWorker, Batch, Broadcast, CancelAll, Close, Drain, GetStats, Pause, Resize, RestartWorker, Resume, RetireWorker,
+    StopThePress, Subscribe,
 };
 use crate::queue::{Phase, Route};
 use crate::{DrainTimeout, Event, Events, Job, Pending, Stats, control};
@@ -35,6 +35,7 @@ answered_at_once! {
     Resize => |this, Resize(workers)| control::resize(&this.engine, workers);
     AddWorker => |this, _| control::add_worker(&this.engine);
     RetireWorker => |this, RetireWorker(id)| control::retire_worker(&this.engine, id);
+    RestartWorker => |this, RestartWorker(id)| control::restart_worker(&this.engine, id);
     GetStats => |this, _| Stats::read(&this.engine);
     Subscribe => |this, Subscribe(recipient)| this.engine.announcer.subscribe().map(|events| relay(events, recipient));
     Relay => |_this, Relay(events, recipient)| relay(events, recipient);

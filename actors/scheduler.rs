@@ -1,5 +1,6 @@
 //! The Scheduler: the pool address, and the one timer for all deadlines.
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use super::alarm::{Alarm, Alarmed, WithAlarm};
 use crate::clock::{self, Time};
 use crate::engine::{Engine, Unchanged};
 use crate::queue::Phase;
-use crate::wire::{Frame, JobRegistry, LONGEST_DECODED_INLINE};
+use crate::wire::{Frame, LONGEST_DECODED_INLINE};
 use crate::{Error, Job, Submit};
 
 /// A flooded mailbox would otherwise starve the System's other timers.
@@ -27,16 +28,16 @@ const MESSAGES_BETWEEN_CLOCK_READINGS: u32 = 64;
 pub struct Scheduler<S: 'static = ()> {
     pub(super) engine: Arc<Engine>,
     pub(super) supervisor: WeakAddr<Supervisor>,
-    jobs: Arc<JobRegistry<S>>,
     alarm: Alarm,
     messages: u32,
     next_yield: Time,
+    state: PhantomData<fn(&mut S)>,
 }
 
 impl<S> Scheduler<S> {
-    pub(super) fn new(engine: Arc<Engine>, jobs: JobRegistry<S>, supervisor: WeakAddr<Supervisor>) -> Self {
+    pub(super) fn new(engine: Arc<Engine>, supervisor: WeakAddr<Supervisor>) -> Self {
         let alarm = Alarm::new(engine.scheduler_bell.clone());
-        Scheduler { engine, supervisor, jobs: Arc::new(jobs), alarm, messages: 0, next_yield: Time::default() }
+        Scheduler { engine, supervisor, alarm, messages: 0, next_yield: Time::default(), state: PhantomData }
     }
 
     fn count_message(&mut self, ctx: &mut Context<Self>) {
@@ -96,22 +97,22 @@ impl<J: Job> MessageResponse<Scheduler<J::State>, Submit<J>> for Forward<Submit<
 }
 
 impl<S> Handler<Frame> for Scheduler<S> {
-    type Result = Forward<(Frame, Arc<JobRegistry<S>>)>;
+    type Result = Forward<Frame>;
 
     fn handle(&mut self, frame: Frame, ctx: &mut Context<Self>) -> Self::Result {
         self.count_message(ctx);
-        Forward { engine: self.engine.clone(), message: (frame, self.jobs.clone()) }
+        Forward { engine: self.engine.clone(), message: frame }
     }
 }
 
-impl<S> MessageResponse<Scheduler<S>, Frame> for Forward<(Frame, Arc<JobRegistry<S>>)> {
+impl<S> MessageResponse<Scheduler<S>, Frame> for Forward<Frame> {
     fn handle(self, ctx: &mut Context<Scheduler<S>>, reply: Option<OneshotSender<Frame>>) {
-        let Forward { engine, message: (frame, jobs) } = self;
+        let Forward { engine, message: frame } = self;
         if frame.as_bytes().len() <= LONGEST_DECODED_INLINE {
-            jobs.admit(engine, frame, reply);
+            frame.admit(engine, reply);
         } else {
             // The mailbox waits, which keeps messages in order.
-            ctx.wait(WithAlarm(spawn_blocking(move || jobs.admit(engine, frame, reply))).map(|_, _, _| ()));
+            ctx.wait(WithAlarm(spawn_blocking(move || frame.admit(engine, reply))).map(|_, _, _| ()));
         }
     }
 }

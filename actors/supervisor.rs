@@ -14,6 +14,7 @@ use super::upkeep::Upkeep;
 use super::worker::StateFactory;
 use crate::clock::{self, Time};
 use crate::engine::{Engine, SharedTask};
+use crate::history::Severity;
 use crate::queue::{Duty, Phase, Queue};
 use crate::{ActorNode, ActorState, CloseReport, LastFailure, RunningJob, Stats, Tree, WorkerNode};
 
@@ -140,7 +141,10 @@ impl Alarmed for Supervisor {
             return self.wind_down(now);
         }
         let next_start = self.threads.start_wanted(now, &ctx.address().downgrade());
-        self.engine.update(|queue| self.upkeep.look(queue, now)).min(next_start).min(self.end_of_grace)
+        self.engine
+            .update(|queue| self.upkeep.look(queue, &self.engine.history, now))
+            .min(next_start)
+            .min(self.end_of_grace)
     }
 }
 
@@ -183,6 +187,7 @@ impl Handler<Died> for Supervisor {
 
     fn handle(&mut self, Died { role, cause }: Died, _: &mut Context<Self>) {
         tracing::error!(pool = self.engine.settings.name, actor = ?role, cause, "restarting an actor");
+        self.engine.history.note(Severity::Error, format!("The {role:?} {cause}, and restarts"));
         let restarts = &mut self.restarts[role as usize];
         restarts.count += 1;
         restarts.last_failure = Some((clock::now(), cause));

@@ -22,7 +22,6 @@ use crate::clock::Time;
 use crate::contain::contain_and_log;
 use crate::engine::Engine;
 use crate::queue::Phase;
-use crate::wire::JobRegistry;
 use crate::{CloseReport, StartError};
 
 /// How long a close waits for blocking tasks that jobs left on the pool's runtime.
@@ -55,7 +54,6 @@ impl<S> PoolSystem<S> {
     pub(crate) fn start(
         engine: Arc<Engine>,
         factory: StateFactory,
-        jobs: JobRegistry<S>,
         while_open: impl Send + 'static,
     ) -> io::Result<impl Future<Output = Result<Self, StartError>>> {
         let (supervisor, supervisor_mailbox) = mailbox();
@@ -86,11 +84,8 @@ impl<S> PoolSystem<S> {
                     close_when_abandoned(engine.clone(), weak_scheduler, weak_supervisor.clone(), any_is_held);
                 let supervisor = Supervisor::new(engine.clone(), factory, started_tx, report_tx);
                 let supervisor = Context::with_receiver(supervisor_mailbox).into_future(supervisor);
-                let scheduler = Context::with_receiver(scheduler_mailbox).into_future(Scheduler::new(
-                    engine.clone(),
-                    jobs,
-                    weak_supervisor.clone(),
-                ));
+                let scheduler = Context::with_receiver(scheduler_mailbox)
+                    .into_future(Scheduler::new(engine.clone(), weak_supervisor.clone()));
                 let ledger = Context::with_receiver(ledger_mailbox).into_future(Ledger::new(engine));
                 actix_rt::spawn(host(supervisor, Role::Supervisor, weak_supervisor.clone(), on_poll.clone()));
                 actix_rt::spawn(host(scheduler, Role::Scheduler, weak_supervisor.clone(), on_poll.clone()));

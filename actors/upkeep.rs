@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::clock::Time;
 use crate::engine::SharedTask;
+use crate::history::History;
 use crate::policy::{Load, Scaler};
 use crate::queue::Queue;
 use crate::settings::Settings;
@@ -39,7 +40,7 @@ impl Upkeep {
     }
 
     /// Does whatever is due, and returns when to be called next.
-    pub(super) fn look(&mut self, queue: &mut Queue<SharedTask>, now: Time) -> Time {
+    pub(super) fn look(&mut self, queue: &mut Queue<SharedTask>, history: &History, now: Time) -> Time {
         if self.next_stuck_check <= now || self.next_stuck_check == Time::NEVER {
             let is_active = queue.watch_activity(&mut self.activity_seen);
             self.next_stuck_check = if is_active { queue.report_stuck(self.stuck_after, now) } else { Time::NEVER };
@@ -48,7 +49,7 @@ impl Upkeep {
             Some(autoscaling) => autoscaling.look(queue, now),
             None => queue.retire_idle(self.idle_timeout, now),
         };
-        sizing.min(self.next_stuck_check)
+        sizing.min(self.next_stuck_check).min(history.keep_sampling(queue, now))
     }
 }
 

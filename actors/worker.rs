@@ -77,14 +77,8 @@ impl Assignment {
     pub(super) fn spawn(self) -> io::Result<(Addr<Worker>, thread::JoinHandle<()>)> {
         let (sender, mailbox) = channel(0);
         let (settings, runtime) = (&self.engine.settings, Handle::current());
-        let mut builder = thread::Builder::new().name(format!(
-            "{}-{}",
-            settings.thread_name.as_ref().unwrap_or(&settings.name),
-            self.seat
-        ));
-        if let Some(bytes) = settings.stack_size {
-            builder = builder.stack_size(bytes);
-        }
+        let name = format!("{}-{}", settings.thread_name.as_ref().unwrap_or(&settings.name), self.seat);
+        let builder = thread::Builder::new().name(name).stack_size(settings.stack_size);
         let thread = builder.spawn(move || {
             // As in `web::block`: a running runtime is at hand, but this thread is not inside it.
             let _runtime = runtime.enter();

@@ -101,9 +101,9 @@ impl<S> Builder<S> {
     }
 
     /// The size of each worker's stack. Jobs may nest one level for each 8 KiB of it.
-    /// Default: that of `std::thread`, usually 2 MiB, and 256 levels.
+    /// Default: 2 MiB, and so 256 levels.
     pub fn stack_size(mut self, bytes: usize) -> Self {
-        self.settings.stack_size = Some(bytes);
+        self.settings.stack_size = bytes;
         self
     }
 
@@ -306,10 +306,10 @@ impl<S> Builder<S> {
         if self.settings.queue_capacity_is_auto {
             self.settings.queue.jobs = self.settings.max_workers().pow(2);
         }
-        let engine = Engine::new(self.settings);
+        let engine = Engine::new(self.settings, self.jobs.into_registered());
         let metrics = self.metrics.map(|registry| Registration::new(registry, &engine)).transpose()?;
         let while_open = (metrics, NameInUse::new(&engine.settings.name));
-        let starting = PoolSystem::start(engine.clone(), factory, self.jobs, while_open)?;
+        let starting = PoolSystem::start(engine.clone(), factory, while_open)?;
         Ok(Pending::new(async { Ok(Pool::new(engine, starting.await?)) }))
     }
 }

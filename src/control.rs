@@ -60,3 +60,9 @@ pub(crate) fn retire_worker(engine: &Engine, id: usize) -> Result<(), ControlErr
         Ok(())
     })
 }
+
+pub(crate) fn restart_worker(engine: &Engine, id: usize) -> Result<(), ControlError> {
+    while_open(engine, |queue| {
+        queue.has_worker(id).then(|| queue.replace_worker(id)).ok_or(ControlError::NoSuchWorker(id))
+    })
+}

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fmt::{self, Display};
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -30,10 +31,16 @@ pub enum Error<E = Infallible> {
     WorkerLost,
     /// `queue_full`: the queue had no room.
     #[error("the queue is full")]
-    QueueFull,
+    QueueFull {
+        /// How long the waiting jobs will take at the present rate, in whole seconds from 1 to 60.
+        retry_after: Duration,
+    },
     /// `evicted`: the job lost its place to a newcomer.
     #[error("the job was evicted from a full queue")]
-    Evicted,
+    Evicted {
+        /// As in [`QueueFull`](Self::QueueFull).
+        retry_after: Duration,
+    },
     /// `timeout`: the submission's timeout passed.
     #[error("the timeout passed {}", stage(*.started))]
     Timeout {
@@ -150,8 +157,8 @@ impl<E> Error<E> {
             | Error::TooDeep { .. }
             | Error::KeySpent(_)
             | Error::BadOutput { .. } => true,
-            Error::QueueFull
-            | Error::Evicted
+            Error::QueueFull { .. }
+            | Error::Evicted { .. }
             | Error::Unavailable { .. }
             | Error::NoSuchWorker { .. }
             | Error::KeyReused
@@ -171,8 +178,8 @@ impl<E> Error<E> {
             Error::JoinedJobFailed(failure) => Error::JoinedJobFailed(failure),
             Error::Panicked { message } => Error::Panicked { message },
             Error::WorkerLost => Error::WorkerLost,
-            Error::QueueFull => Error::QueueFull,
-            Error::Evicted => Error::Evicted,
+            Error::QueueFull { retry_after } => Error::QueueFull { retry_after },
+            Error::Evicted { retry_after } => Error::Evicted { retry_after },
             Error::Timeout { started } => Error::Timeout { started },
             Error::Cancelled { started } => Error::Cancelled { started },
             Error::Closed { started } => Error::Closed { started },
@@ -199,7 +206,7 @@ impl<E> Error<E> {
             Error::Cancelled { started: false } => Some(Error::Cancelled { started: false }),
             Error::Closed { started: false } => Some(Error::Closed { started: false }),
             Error::Deadlock { started: false } => Some(Error::Deadlock { started: false }),
-            Error::Evicted => Some(Error::Evicted),
+            &Error::Evicted { retry_after } => Some(Error::Evicted { retry_after }),
             Error::Unavailable { cause } => Some(Error::Unavailable { cause: cause.clone() }),
             &Error::NoSuchWorker { worker } => Some(Error::NoSuchWorker { worker }),
             _ => None,
@@ -215,8 +222,8 @@ impl<E> Error<E> {
             Error::Failed(_) | Error::JoinedJobFailed(_) => Code::Failed,
             Error::Panicked { .. } => Code::Panicked,
             Error::WorkerLost => Code::WorkerLost,
-            Error::QueueFull => Code::QueueFull,
-            Error::Evicted => Code::Evicted,
+            Error::QueueFull { .. } => Code::QueueFull,
+            Error::Evicted { .. } => Code::Evicted,
             Error::Timeout { .. } => Code::Timeout,
             Error::Cancelled { .. } => Code::Cancelled,
             Error::Closed { .. } => Code::Closed,
@@ -314,6 +321,23 @@ impl<E: Display> From<&Error<E>> for Failure {
                 .unwrap_or_else(|panic| format!("the error's Display panicked: {panic}")),
             started: error.started(),
         }
+    }
+}
+
+impl Failure {
+    /// For a client that is not trusted: without the text of a panic, a state factory's error or
+    /// a recorded failure.
+    pub(crate) fn for_clients<E: Display>(error: &Error<E>) -> Failure {
+        let message = match error {
+            Error::Panicked { .. } => "the job panicked".to_owned(),
+            Error::Unavailable { .. } => "no worker can start".to_owned(),
+            Error::BadOutput { .. } => "the job ran, but its output cannot be sent".to_owned(),
+            Error::JoinedJobFailed(first) | Error::KeySpent(Some(first)) => {
+                format!("the idempotency key's job already ran, and ended in {}", first.code)
+            }
+            _ => return error.into(),
+        };
+        Failure { code: error.code().to_owned(), message, started: error.started() }
     }
 }
 

@@ -56,6 +56,10 @@ pub enum Event {
         /// Jobs that wait.
         waiting: u64,
     },
+    /// The pool starts no more jobs.
+    Paused,
+    /// The pool starts jobs again.
+    Resumed,
     /// The pool's size has changed. It counts workers that are starting, and none that is leaving.
     Scaled {
         /// The size before.

@@ -25,7 +25,7 @@ pub struct JobHandle<T, E = Infallible> {
     owner: Arc<dyn SlotOwner<T, E>>,
     engine: Arc<Engine>,
     /// `None` if the outcome was decided at admission.
-    place: Option<Place>,
+    pub(crate) place: Option<Place>,
     relay: RelayId,
     yields_left: u8,
     is_done_with: bool,
@@ -51,7 +51,12 @@ impl<T, E> JobHandle<T, E> {
     }
 
     #[inline(always)]
-    fn new(owner: Arc<dyn SlotOwner<T, E>>, engine: &Arc<Engine>, place: Option<Place>, is_imminent: bool) -> Self {
+    pub(crate) fn new(
+        owner: Arc<dyn SlotOwner<T, E>>,
+        engine: &Arc<Engine>,
+        place: Option<Place>,
+        is_imminent: bool,
+    ) -> Self {
         let yields_left = if is_imminent { YIELDS } else { 0 };
         JobHandle {
             owner,
@@ -94,19 +99,21 @@ impl<T, E> JobHandle<T, E> {
         self.owner.slot()
     }
 
-    /// Polls without taking the outcome.
+    /// Polls without taking the outcome, or telling the queue who waits.
     #[inline(always)]
     pub(crate) fn poll_finished(&mut self, cx: &Context<'_>) -> Poll<()> {
         let (slot, relay) = (self.owner.slot(), mem::replace(&mut self.relay, RelayId::of_this_thread()));
         let polled = if slot.is_awaited() { slot.poll_filled(cx, self.relay) } else { Poll::Ready(()) };
-        if polled.is_ready() {
-            self.engine.courier.relay(relay);
-        }
-        let blocks_a_job = polled.is_pending() && here::is_worker_of(&self.engine);
+        polled.map(|()| self.engine.courier.relay(relay))
+    }
+
+    /// Tells the queue if a job of the same pool has begun or ceased to wait here.
+    #[inline(always)]
+    pub(crate) fn set_awaited(&mut self, is_awaited: bool) {
+        let blocks_a_job = is_awaited && here::is_worker_of(&self.engine);
         if blocks_a_job || self.blocks_a_job {
             self.set_blocking(blocks_a_job);
         }
-        polled
     }
 
     #[cold]
@@ -148,7 +155,9 @@ impl<T, E> Future for JobHandle<T, E> {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        ready!(self.poll_finished(cx));
+        let polled = self.poll_finished(cx);
+        self.set_awaited(polled.is_pending());
+        ready!(polled);
         self.is_done_with = true;
         Poll::Ready(self.slot().take())
     }
@@ -162,9 +171,7 @@ impl<T, E> FusedFuture for JobHandle<T, E> {
 
 impl<T, E> Drop for JobHandle<T, E> {
     fn drop(&mut self) {
-        if self.blocks_a_job {
-            self.set_blocking(false);
-        }
+        self.set_awaited(false);
         self.detach();
     }
 }

@@ -59,6 +59,13 @@ impl Histogram {
         self.max_nanos = self.max_nanos.max(other.max_nanos);
     }
 
+    /// What has been recorded after `earlier`, as far as percentiles need it.
+    pub(crate) fn since(&self, earlier: &Histogram) -> Histogram {
+        let mut later = Histogram { count: self.count - earlier.count, ..self.clone() };
+        later.buckets.iter_mut().zip(earlier.buckets.iter()).for_each(|(count, before)| *count -= before);
+        later
+    }
+
     /// Exact if `nanos` has two significant digits at most.
     pub(crate) fn count_up_to(&self, nanos: u64) -> u64 {
         self.buckets[..=bucket_of(nanos)].iter().sum()

@@ -45,7 +45,28 @@ pub struct JobSet<T, E = Infallible> {
     next_index: usize,
     /// The handles that are known to be finished, in the order that they finished.
     finished: BTreeSet<(Time, usize)>,
+    /// Every handle with a lower index holds an output.
+    succeeded_below: usize,
     news: Arc<News>,
+}
+
+/// A wait in progress. The queue hears of one handle, which is enough to tell a deadlock.
+struct Waiting<'a, T, E> {
+    set: &'a mut JobSet<T, E>,
+    awaited: Option<usize>,
+}
+
+impl<T, E> Waiting<'_, T, E> {
+    fn set_awaited(&mut self, is_awaited: bool) {
+        let handle = self.awaited.and_then(|index| self.set.handles.get_mut(&index));
+        handle.into_iter().for_each(|handle| handle.set_awaited(is_awaited));
+    }
+}
+
+impl<T, E> Drop for Waiting<'_, T, E> {
+    fn drop(&mut self) {
+        self.set_awaited(false);
+    }
 }
 
 #[derive(Default)]
@@ -67,7 +88,13 @@ impl Wake for Messenger {
 impl<T, E> JobSet<T, E> {
     /// An empty set.
     pub fn new() -> Self {
-        JobSet { handles: BTreeMap::new(), next_index: 0, finished: BTreeSet::new(), news: Arc::default() }
+        JobSet {
+            handles: BTreeMap::new(),
+            next_index: 0,
+            finished: BTreeSet::new(),
+            succeeded_below: 0,
+            news: Arc::default(),
+        }
     }
 
     /// Adds a handle, and returns its index: 0 for the first ever added, and so on.
@@ -122,13 +149,18 @@ impl<T, E> JobSet<T, E> {
         mut step: impl FnMut(&mut Self) -> ControlFlow<R, usize>,
     ) -> Result<R, WaitTimeout> {
         let mut timer: Option<(Arc<Engine>, BoxFuture<'static, ()>)> = None;
+        let mut waiting = Waiting { set: self, awaited: None };
         poll_fn(|cx| {
-            self.read_news(cx);
-            let awaited = match step(self) {
+            waiting.set_awaited(false);
+            waiting.set.read_news(cx);
+            let index = match step(waiting.set) {
                 ControlFlow::Break(answer) => return Poll::Ready(Ok(answer)),
                 ControlFlow::Continue(_) if deadline <= clock::now() => return Poll::Ready(Err(WaitTimeout)),
-                ControlFlow::Continue(index) => self.handles[&index].engine(),
+                ControlFlow::Continue(index) => index,
             };
+            waiting.awaited = Some(index);
+            waiting.set_awaited(true);
+            let awaited = waiting.set.handles[&index].engine();
             // A pool's timers last for as long as any of its handles is unanswered.
             timer.take_if(|(engine, _)| !Arc::ptr_eq(engine, awaited));
             let (_, sleep) = timer.get_or_insert_with(|| (awaited.clone(), awaited.sleep_until(deadline).boxed()));
@@ -153,15 +185,12 @@ impl<T: Send, E: Send> JobSet<T, E> {
     /// Takes every output, in the order of the indexes. If a job fails, it takes only the failure
     /// with the lowest index, as soon as that is certain. `Duration::MAX` waits without a limit.
     pub fn all(&mut self, timeout: Duration) -> SetWait<'_, Result<Vec<T>, WaitError<E>>> {
-        let mut succeeded_below = 0;
-        let step = move |set: &mut Self| {
+        let step = |set: &mut Self| {
             let is_open = |slot: &Slot<T, E>| slot.is_awaited() || slot.holds_failure();
-            let open = set.handles.range(succeeded_below..).find(|(_, handle)| is_open(handle.slot()));
-            match open.map(|(&index, handle)| (index, handle.slot().holds_failure())) {
-                Some((index, false)) => {
-                    succeeded_below = index;
-                    ControlFlow::Continue(index)
-                }
+            let open = set.handles.range(set.succeeded_below..).find(|(_, handle)| is_open(handle.slot()));
+            let open = open.map(|(&index, handle)| (index, handle.slot().holds_failure()));
+            match open.inspect(|&(index, _)| set.succeeded_below = index) {
+                Some((index, false)) => ControlFlow::Continue(index),
                 Some((index, true)) => {
                     let error = set.take(index).err().expect("the job failed");
                     ControlFlow::Break(Err(WaitError::Failed { index, error }))

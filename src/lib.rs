@@ -24,9 +24,12 @@
 //! - [`Job`] or [`AsyncJob`] is the work, [`Submit`] adds its options, and [`Error`] says why it gave no output.
 //! - [`JobContext::spawn`] nests jobs, [`Map`] spreads items over the workers, and [`JobSet`] waits on several.
 //! - [`Stats`], [`Tree`], [`Dump`] and [`Event`] show what the pool is doing, and [`messages`] control it.
+//! - `web` has responses, middleware, a job endpoint and a dashboard for actix-web.
 //! - [`wire`] runs jobs that arrive as bytes.
 
 #![warn(unreachable_pub)]
+// Some of the core is there for the optional features alone.
+#![cfg_attr(not(feature = "web"), allow(dead_code, unused_imports))]
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -45,6 +48,7 @@ mod event;
 mod family;
 mod handle;
 mod histogram;
+mod history;
 mod hook;
 mod job;
 mod job_set;
@@ -63,6 +67,8 @@ mod spin;
 mod stats;
 mod submit;
 mod tree;
+#[cfg(feature = "web")]
+pub mod web;
 pub mod wire;
 
 /// The version of `prometheus` whose registry [`Builder::metrics`] takes.

@@ -34,6 +34,8 @@ messages! {
     AddWorker -> Result<usize, ControlError>;
     /// See [`Pool::retire_worker`](crate::Pool::retire_worker).
     RetireWorker(usize) -> Result<(), ControlError>;
+    /// See [`Pool::restart_worker`](crate::Pool::restart_worker).
+    RestartWorker(usize) -> Result<(), ControlError>;
     /// See [`Pool::subscribe`](crate::Pool::subscribe).
     Subscribe(Recipient<Event>) -> Result<(), ControlError>;
     /// See [`Pool::stats`](crate::Pool::stats).

@@ -141,6 +141,26 @@ impl<S: 'static> Pool<S> {
         control::retire_worker(&self.engine, id)
     }
 
+    /// Replaces this worker, state and thread, once it has finished what it runs.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such worker, or the pool is closing.
+    pub fn restart_worker(&self, id: usize) -> Result<(), ControlError> {
+        control::restart_worker(&self.engine, id)
+    }
+
+    /// Refuses in advance a job of this [weight](Job::weight), before the cost of making it, if the
+    /// pool would refuse it whatever its options. That counts as a refused submission. Success
+    /// reserves nothing.
+    ///
+    /// # Errors
+    ///
+    /// `queue_full`, `closed` or `unavailable`.
+    pub fn check_room(&self, weight: usize) -> Result<(), Error> {
+        self.engine.check_room(weight)
+    }
+
     /// The pool's events from now on. One that falls 1,024 behind is told that it lagged.
     ///
     /// # Errors

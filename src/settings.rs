@@ -14,8 +14,6 @@ const MIB: usize = 1 << 20;
 /// More threads than this is a mistake, such as a queue size given as the worker count.
 pub(crate) const MOST_WORKERS: usize = 4096;
 
-/// What `std::thread` gives by default.
-const USUAL_STACK_SIZE: usize = 2 * MIB;
 /// For each generation of nested jobs: the pool's own frames, and a job's of ordinary size.
 const STACK_PER_GENERATION: usize = 8 * 1024;
 
@@ -48,7 +46,7 @@ pub(crate) struct Settings {
     pub(crate) start_timeout: Duration,
     pub(crate) stuck_after: Duration,
     pub(crate) thread_name: Option<String>,
-    pub(crate) stack_size: Option<usize>,
+    pub(crate) stack_size: usize,
     pub(crate) autoscale: Option<Autoscale>,
     pub(crate) adaptive_limit: Option<AdaptiveLimit>,
     pub(crate) rate_limit: Option<RateLimit>,
@@ -106,7 +104,7 @@ impl Default for Settings {
             start_timeout: Duration::MAX,
             stuck_after: Duration::from_secs(60),
             thread_name: None,
-            stack_size: None,
+            stack_size: 2 * MIB,
             autoscale: None,
             adaptive_limit: None,
             rate_limit: None,
@@ -149,7 +147,7 @@ impl Settings {
     }
 
     pub(crate) fn deepest_nesting(&self) -> usize {
-        self.stack_size.unwrap_or(USUAL_STACK_SIZE) / STACK_PER_GENERATION
+        self.stack_size / STACK_PER_GENERATION
     }
 
     pub(crate) fn check(&self) -> Result<(), StartError> {
@@ -202,7 +200,7 @@ impl Settings {
         problems
             .into_iter()
             .try_for_each(|(setting, problem)| require(problem.is_none(), setting, problem.unwrap_or_default()))?;
-        require(self.stack_size.is_none_or(|bytes| bytes >= 64 * 1024), "stack_size", "must be at least 64 KiB")?;
+        require(self.stack_size >= 64 * 1024, "stack_size", "must be at least 64 KiB")?;
         let can_wait = self.queue.overflow != Overflow::Wait || self.queue.waiters > 0;
         require(can_wait, "max_waiters", "must be at least 1 with Overflow::Wait")?;
         let zeros = [

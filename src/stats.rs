@@ -233,6 +233,6 @@ impl Stats {
     }
 }
 
-fn by_name(counts: &ByCode) -> BTreeMap<&'static str, u64> {
+pub(crate) fn by_name(counts: &ByCode) -> BTreeMap<&'static str, u64> {
     Code::ALL.iter().map(|&code| (code.name(), counts.get(code))).filter(|&(_, count)| count > 0).collect()
 }

@@ -9,13 +9,12 @@ use actix_workpool::{Error, Job, JobContext, job_fn};
 use rayon::prelude::*;
 
 use crate::contenders::{Rayon, start_pool};
-use crate::harness::Contender;
+use crate::harness::{Contender, Contenders};
 use crate::work::Work;
 
 const WORKERS: usize = 2;
 
 type MapAll<I, T> = Box<dyn Fn(&mut Vec<I>) -> Vec<T>>;
-type Contenders = fn() -> Vec<Contender>;
 
 pub const ALL: [(&str, Contenders); 12] = [
     ("map, 1,000,000 cheap items", || maps((0..1_000_000).collect(), mix)),

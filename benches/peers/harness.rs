@@ -77,9 +77,6 @@ pub struct Sample {
     pub cpu_nanos_per_job: f64,
 }
 
-/// Does the work so many times, and says what that cost.
-type Repeat = Box<dyn FnMut(u64) -> Cost>;
-
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     elapsed: Duration,
@@ -95,13 +92,13 @@ impl Cost {
     }
 }
 
+pub type Contenders = fn() -> Vec<Contender>;
+
 pub struct Contender {
     pub name: &'static str,
     pub samples: Vec<Sample>,
-    /// The jobs in one repetition.
-    unit: u64,
-    repetitions: u64,
-    repeat: Repeat,
+    /// Works for a while, and gives the count of jobs and their cost.
+    slice: Box<dyn FnMut() -> (u64, Cost)>,
 }
 
 struct Callers {
@@ -151,27 +148,45 @@ impl Contender {
         };
         let (orders, threads) = (0..load.threads).map(start_thread).unzip();
         let callers = Callers { orders, done, threads };
-        let repeat = Box::new(move |repetitions| callers.repeat(repetitions));
-        Contender { name, samples: Vec::new(), unit: load.unit(), repetitions: 1, repeat }
+        Contender::repeating(name, load.unit(), move |repetitions| callers.repeat(repetitions))
     }
 
     /// `once` does `unit` jobs on this thread, and adds the part that counts to the cost.
     pub fn blocking(name: &'static str, unit: u64, once: impl Fn(&mut Cost) + 'static) -> Self {
-        let repeat = Box::new(move |repetitions| {
+        Contender::repeating(name, unit, move |repetitions| {
             let mut cost = Cost::default();
             (0..repetitions).for_each(|_| once(&mut cost));
             cost
-        });
-        Contender { name, samples: Vec::new(), unit, repetitions: 1, repeat }
+        })
     }
 
-    /// Runs one slice, and sizes the next to last about `SLICE`.
-    fn slice(&mut self) -> Sample {
-        let began = Instant::now();
-        let Cost { elapsed, cpu } = (self.repeat)(self.repetitions);
-        let (jobs, growth) = ((self.unit * self.repetitions) as f64, SLICE.div_duration_f64(began.elapsed()));
-        self.repetitions = ((self.repetitions as f64 * growth.min(20.0)) as u64).max(1);
-        Sample { jobs_per_second: jobs / elapsed.as_secs_f64(), cpu_nanos_per_job: cpu.as_nanos() as f64 / jobs }
+    /// `run` works for as long as it likes, and gives the count of jobs.
+    pub fn self_timed(name: &'static str, run: impl Fn() -> u64 + 'static) -> Self {
+        let slice = move || {
+            let mut cost = Cost::default();
+            (cost.add(&run), cost)
+        };
+        Contender { name, samples: Vec::new(), slice: Box::new(slice) }
+    }
+
+    /// Repeats `unit` jobs, and sizes each slice from the last to take about `SLICE`.
+    fn repeating(name: &'static str, unit: u64, repeat: impl Fn(u64) -> Cost + 'static) -> Self {
+        let mut repetitions = 1;
+        let slice = move || {
+            let began = Instant::now();
+            let done = (unit * repetitions, repeat(repetitions));
+            repetitions = ((repetitions as f64 * SLICE.div_duration_f64(began.elapsed()).min(20.0)) as u64).max(1);
+            done
+        };
+        Contender { name, samples: Vec::new(), slice: Box::new(slice) }
+    }
+
+    fn sample(&mut self) -> Sample {
+        let (jobs, Cost { elapsed, cpu }) = (self.slice)();
+        Sample {
+            jobs_per_second: jobs as f64 / elapsed.as_secs_f64(),
+            cpu_nanos_per_job: cpu.as_nanos() as f64 / jobs as f64,
+        }
     }
 }
 
@@ -183,7 +198,7 @@ pub fn race(contenders: &mut [Contender], rounds: usize) {
         // Whoever follows whom should not always be the same.
         random.shuffle(&mut order);
         for &index in &order {
-            let sample = contenders[index].slice();
+            let sample = contenders[index].sample();
             if round >= WARM_UP {
                 contenders[index].samples.push(sample);
             }

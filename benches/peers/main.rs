@@ -6,6 +6,7 @@
 mod contenders;
 mod fork_join;
 mod harness;
+mod http;
 mod under_load;
 mod work;
 
@@ -106,8 +107,10 @@ fn main() {
         println!("\n{}", load.name);
         compare(contenders(load), &COMPARISONS, rounds);
     }
-    for (name, contenders) in fork_join::ALL.into_iter().filter(|(name, _)| is_wanted(name)) {
-        println!("\n{name}");
-        compare(contenders(), &fork_join::COMPARISONS, rounds);
+    for (loads, comparisons) in [(&fork_join::ALL[..], &fork_join::COMPARISONS[..]), (&http::ALL, &http::COMPARISONS)] {
+        for (name, contenders) in loads.iter().filter(|(name, _)| is_wanted(name)) {
+            println!("\n{name}");
+            compare(contenders(), comparisons, rounds);
+        }
     }
 }

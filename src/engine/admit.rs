@@ -132,6 +132,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn check_room(&self, weight: usize) -> Result<(), Error> {
+        self.update(|queue| queue.refuse_early(weight, clock::now())).map_err(|error| self.count_refusal(error))
+    }
+
     /// Counts a submission that is refused before it reaches the queue.
     pub(crate) fn count_refusal(&self, error: Error) -> Error {
         self.queue.count_refusal(error.kind());

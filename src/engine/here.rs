@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::thread::LocalKey;
 
 use super::{Departure, Desk, Engine};
+use crate::clock;
+use crate::ledger::Found;
 use crate::queue::Place;
 
 pub(crate) struct Here {
@@ -97,10 +99,11 @@ pub(crate) fn begin_wait(place: Place) {
         Hosting::Polling(number) => Some(number),
     };
     let ticket = match place {
-        Place::Job(ticket) => Some(ticket),
-        Place::Key(caller) => here.engine.keys.ticket_of(caller),
+        Place::Job(ticket) => ticket,
+        Place::Key(caller) => match here.engine.keys.look_up(caller.key, clock::now()) {
+            Some(Found::InFlight(ticket)) => ticket,
+            Some(Found::Settled(_)) | None => return,
+        },
     };
-    if let Some(ticket) = ticket {
-        here.engine.update(|queue| queue.begin_wait(here.seat, hosted, place, ticket));
-    }
+    here.engine.update(|queue| queue.begin_wait(here.seat, hosted, place, ticket));
 }

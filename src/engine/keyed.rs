@@ -143,6 +143,7 @@ impl Engine {
                 }
                 Ok(None)
             }
+            Ok(Claim::Held) => Err(self.count_refusal(Error::KeyReused)),
             Err(error) if offered => Err(error),
             Err(error) => Err(self.count_refusal(error)),
         }
@@ -171,7 +172,7 @@ impl Engine {
     }
 
     /// Records what became of a keyed job and answers its joiners. The job answers its own owner.
-    fn land(&self, owner: KeyedCaller, landing: Landing, for_joiners: Result<&Bytes, &Error>) {
+    pub(super) fn land(&self, owner: KeyedCaller, landing: Landing, for_joiners: Result<&Bytes, &Error>) {
         let (waiters, start_timer) = self.keys.land(owner, landing);
         if start_timer {
             self.ledger_bell.ring();

@@ -5,9 +5,11 @@ mod bell;
 mod caller;
 mod courier;
 mod desk;
+mod encoded;
 mod extras;
 pub(crate) mod here;
 mod keyed;
+mod lease;
 mod mailed;
 mod running;
 mod submission;
@@ -30,15 +32,18 @@ pub(crate) use self::caller::{Slot, SlotOwner};
 use self::courier::Courier;
 pub(crate) use self::courier::RelayId;
 pub(crate) use self::desk::Desk;
+pub(crate) use self::encoded::{Encoded, OnEnd};
 use self::keyed::Joiner;
+pub(crate) use self::lease::{Lease, Leasing};
 pub(crate) use self::mailed::{MakeReply, Unchanged};
 pub(crate) use self::turn::Turn;
 use crate::clock::{self, Time};
 use crate::event::Announcer;
+use crate::history::History;
 use crate::ledger::KeyTable;
 use crate::queue::{Effect, Interruption, Look, Next, Place, Queue, SharedQueue};
 use crate::settings::Settings;
-use crate::wire::Peer;
+use crate::wire::{Peer, Registered};
 use crate::{Error, Event, JobId, RunningJob};
 
 /// A job of any type, as the queue holds it. `number` is its ticket's.
@@ -84,6 +89,8 @@ const NUMBERS_PER_POOL: u64 = 1 << 46;
 
 pub(crate) struct Engine {
     pub(crate) settings: Settings,
+    pub(crate) jobs: Registered,
+    pub(crate) history: History,
     pub(crate) keys: KeyTable<Arc<dyn Joiner>>,
     queue: SharedQueue<dyn Task>,
     pub(crate) courier: Courier,
@@ -106,7 +113,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(settings: Settings) -> Arc<Self> {
+    pub(crate) fn new(settings: Settings, jobs: Registered) -> Arc<Self> {
         static POOLS: AtomicU64 = AtomicU64::new(0);
         let first_number = POOLS.fetch_add(NUMBERS_PER_POOL, Ordering::Relaxed);
         Arc::new_cyclic(|this| Engine {
@@ -125,6 +132,8 @@ impl Engine {
             addresses: OnceLock::new(),
             runtime: Mutex::default(),
             this: this.clone(),
+            history: History::default(),
+            jobs,
             settings,
         })
     }
@@ -169,11 +178,11 @@ impl Engine {
                 Effect::Interrupt(job, error) => job.task.interrupt(self, job.number, error),
                 Effect::Expire(caller) => self.leave_key(caller, Departure::TimedOut),
                 Effect::Deadlock(place) => self.leave(place, Departure::Deadlocked),
-                Effect::Announce(event) => self.announcer.announce(|| event),
+                Effect::Announce(event) => self.announce(event),
                 Effect::Stuck(job, worker, started) => {
                     let job = RunningJob::new(&job.task, job.number, worker, clock::now().since(started));
                     tracing::warn!(pool = self.settings.name, job = job.name, id = %job.id, worker, age = ?job.age, "a job seems stuck");
-                    self.announcer.announce(|| Event::JobStuck(job));
+                    self.announce(Event::JobStuck(job));
                 }
                 Effect::Drained => {
                     self.drained.notify_waiters();
@@ -181,6 +190,11 @@ impl Engine {
                 }
             }
         }
+    }
+
+    fn announce(&self, event: Event) {
+        self.history.note_event(&event);
+        self.announcer.announce(|| event);
     }
 
     /// A caller stops waiting. Does nothing if its outcome is already decided.

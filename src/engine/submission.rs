@@ -15,6 +15,7 @@ use crate::brief_lock::BriefLock;
 use crate::clock::{self, Time};
 use crate::contain::{contain_and_log, discard};
 use crate::error::Outcome;
+use crate::history::Severity;
 use crate::queue::Needs;
 use crate::{DetachedOutput, Error, Event, Failure, Job, JobEvent, JobId, JobStage};
 
@@ -47,7 +48,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     /// `number` is the ticket's, if there is one.
-    fn job_id(&self, number: Option<u64>) -> Option<JobId> {
+    pub(super) fn job_id(&self, number: Option<u64>) -> Option<JobId> {
         let supplied = self.extras.as_ref().and_then(|extras| extras.options.id.clone());
         let given_early = self.key().map(|key| key.id.number).or_else(|| self.extras.as_ref()?.hooked_as);
         supplied.map(JobId::Supplied).or(given_early.or(number).map(JobId::Generated))
@@ -114,6 +115,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
                     error = failure.message,
                     "a detached job failed"
                 );
+                engine.history.note(Severity::Warning, format!("The detached job {name} ended in {}", failure.code));
             }
             engine.announcer.announce(|| Event::Detached {
                 name,

@@ -39,6 +39,8 @@ pub(crate) struct Branch {
     is_cancelled: AtomicBool,
     wants_notice: AtomicBool,
     is_asleep: AtomicBool,
+    /// Whether `returned` has any. Written under the lock.
+    has_returned: AtomicBool,
     /// Locked before those of its forks.
     ties: Mutex<Ties>,
 }
@@ -77,6 +79,7 @@ impl Branch {
             is_cancelled: AtomicBool::new(false),
             wants_notice: AtomicBool::new(true),
             is_asleep: AtomicBool::new(false),
+            has_returned: AtomicBool::new(false),
             ties: Mutex::default(),
         };
         (Arc::new(branch), deque)
@@ -136,12 +139,20 @@ impl Branch {
         let mut ties = origin.ties.lock();
         ties.forks.retain(|(slot, _)| *slot != child.slot);
         ties.returned.push(child);
+        origin.has_returned.store(true, Ordering::Relaxed);
         drop(ties);
         origin.wake(engine);
     }
 
+    #[inline]
+    pub(super) fn has_returned(&self) -> bool {
+        self.has_returned.load(Ordering::Relaxed)
+    }
+
     pub(super) fn take_returned(&self) -> Vec<Spawned> {
-        mem::take(&mut self.ties.lock().returned)
+        let mut ties = self.ties.lock();
+        self.has_returned.store(false, Ordering::Relaxed);
+        mem::take(&mut ties.returned)
     }
 
     /// The branches that descend from the children in `first_slot` and above, nearest first.

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread;
 
-use super::Branch;
 use super::frames::{self, Frames, Slot};
 use super::running::{advance, frames_of, run_child, run_popped, unwind_if_family_panicked};
+use super::{Branch, keep_returned};
 use crate::contain::{contain_and_log, discard};
 use crate::error::Outcome;
 use crate::{Error, Failure, Job, JobContext};
@@ -191,7 +191,10 @@ impl<S: 'static> JobContext<S> {
                     Stage::Ended(outcome) => break outcome,
                     _ => unreachable!("a child that has ended has its outcome"),
                 },
-                Found::Sibling(sibling) => run_popped(sibling, state, self),
+                Found::Sibling(sibling) => {
+                    run_popped(sibling, state, self);
+                    keep_returned();
+                }
                 Found::Stolen => advance(state, self),
             }
         };

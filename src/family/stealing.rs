@@ -73,11 +73,11 @@ pub(crate) fn help(victim: usize, state: &mut dyn Any) {
 }
 
 /// Puts the stolen children that have ended in their slots, and says whether there were any.
+#[inline]
 pub(crate) fn keep_returned() -> bool {
-    let returned = frames::try_with(|frames| frames.branch.take_returned()).unwrap_or_default();
-    let has_any = !returned.is_empty();
-    returned.into_iter().filter_map(|child| frames::with(|frames| frames.keep(child))).for_each(discard);
-    has_any
+    let returned = frames::try_with(|frames| frames.branch.has_returned().then(|| frames.branch.take_returned()));
+    let keep = |child| frames::with(|frames| frames.keep(child));
+    returned.flatten().map(|returned| returned.into_iter().filter_map(keep).for_each(discard)).is_some()
 }
 
 /// Waits until a stolen child of this branch has returned, or runs one descendant of the top frame.

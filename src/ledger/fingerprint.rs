@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 use crate::Job;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Fingerprint(pub(super) u64);
+pub(crate) struct Fingerprint(pub(crate) u64);
 
 impl Fingerprint {
     pub(crate) fn of<J: Job + Serialize>(job: &J) -> Result<Self, Unserializable> {

@@ -17,6 +17,11 @@ impl KeyDigest {
         Self::truncate(blake3::keyed_hash(&secret, &self.0))
     }
 
+    /// This key among those of another `kind` than a job's, whatever scope a job's is given.
+    pub(crate) fn apart(self, kind: &str) -> Self {
+        Self::truncate(blake3::derive_key(kind, &self.0).into())
+    }
+
     fn truncate(hash: blake3::Hash) -> Self {
         KeyDigest(std::array::from_fn(|index| hash.as_bytes()[index]))
     }
@@ -26,5 +31,5 @@ impl KeyDigest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct KeyedCaller {
     pub(crate) number: u64,
-    pub(super) key: KeyDigest,
+    pub(crate) key: KeyDigest,
 }

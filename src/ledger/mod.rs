@@ -72,8 +72,16 @@ pub(crate) enum Claim {
     /// The key was free, and the job is admitted.
     Owned,
     Joined,
+    /// The key is held by something that cannot be joined.
+    Held,
     /// The job ran: its stored envelope, or what to answer in its place.
     Replay(Result<Bytes, Error>),
+}
+
+pub(crate) enum Found {
+    InFlight(Ticket),
+    /// With the envelope, unless that has gone to make room.
+    Settled(Option<Bytes>),
 }
 
 pub(crate) enum Landing {
@@ -171,6 +179,7 @@ impl<C> KeyTable<C> {
         enter: impl FnOnce(Option<Ticket>) -> Result<Ticket, Error>,
     ) -> Result<Claim, Error> {
         let claim = match &flight.interrupted {
+            _ if flight.ticket == Ticket::NONE => return Ok(Claim::Held),
             Some(error) => Claim::Replay(Err(error.clone())),
             None => {
                 reserve(&self.joiners, self.bounds.joiners)?;
@@ -183,11 +192,20 @@ impl<C> KeyTable<C> {
         Ok(claim)
     }
 
-    /// The job that this caller waits for, if that is still in flight.
-    pub(crate) fn ticket_of(&self, id: KeyedCaller) -> Option<Ticket> {
-        match &self.records.get(&id.key)?.stage {
-            Stage::InFlight(flight) => Some(flight.ticket),
-            Stage::Settled(_) => None,
+    /// Says which job a key that was claimed with `Ticket::NONE` stands for.
+    pub(crate) fn set_ticket(&self, owner: KeyedCaller, ticket: Ticket) {
+        if let Some(Stage::InFlight(flight)) =
+            self.records.get_mut(&owner.key).as_deref_mut().map(|record| &mut record.stage)
+        {
+            flight.ticket = ticket;
+        }
+    }
+
+    /// What a key stands for, without claiming it.
+    pub(crate) fn look_up(&self, key: KeyDigest, now: Time) -> Option<Found> {
+        match &self.records.get(&key)?.stage {
+            Stage::InFlight(flight) => Some(Found::InFlight(flight.ticket)),
+            Stage::Settled(index) => self.history.lock().outcome(*index, now).map(Found::Settled),
         }
     }
 

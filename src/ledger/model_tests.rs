@@ -90,7 +90,7 @@ impl Model {
                 Ok(Claim::Replay(settled.envelope.clone().ok_or(Error::KeySpent(None))))
             }
             None if self.flying.len() + self.settled.len() == self.bounds.keys => Err(Error::LedgerFull),
-            None if !queue_has_room => Err(Error::QueueFull),
+            None if !queue_has_room => Err(Error::Closed { started: false }),
             None => {
                 self.flying.push(Flying { owner: id, job, callers: vec![id], interrupted: false });
                 Ok(Claim::Owned)
@@ -146,8 +146,9 @@ fn simulate(bounds: LedgerBounds, steps: Vec<Step>) {
             Step::Settle(index, len) => land(index, Landing::Settle(vec![number as u8; len].into(), now)),
             Step::Claim { key, job, queue_has_room } => {
                 let id = table.new_caller(KeyDigest::of(&[key]));
-                let enter =
-                    |joined: Option<Ticket>| joined.or(queue_has_room.then_some(TICKET)).ok_or(Error::QueueFull);
+                let enter = |joined: Option<Ticket>| {
+                    joined.or(queue_has_room.then_some(TICKET)).ok_or(Error::Closed { started: false })
+                };
                 let claim = table.claim(Waiter { id, deadline: Time::NEVER, caller: () }, Fingerprint(job), now, enter);
                 assert_eq!(claim, model.claim(id, job, queue_has_room));
                 callers.push(id);

@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{iter, vec};
 
 use futures_lite::{FutureExt, Stream, StreamExt, stream};
+use futures_util::future::BoxFuture;
 
 use super::Map;
 use super::runner::Mapper;
@@ -51,6 +52,8 @@ where
     read_ahead: usize,
     priority: Option<i32>,
     deadline: Time,
+    /// For the deadline, while no job is in flight to meet it.
+    timer: Option<BoxFuture<'static, ()>>,
 }
 
 impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> MapStream<In, T, S> {
@@ -70,6 +73,7 @@ impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> MapStream<
             read_ahead: DEFAULT_READ_AHEAD,
             priority: None,
             deadline: Time::NEVER,
+            timer: None,
         }
     }
 
@@ -86,7 +90,7 @@ impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> MapStream<
         self
     }
 
-    /// Ends with `timeout` if an item is not done this long from now.
+    /// Ends with `timeout` if the stream has not ended this long from now.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.deadline = clock::now().after(timeout);
         self
@@ -142,10 +146,15 @@ impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> Stream for
                 return Poll::Ready(Some(Ok(output)));
             }
             self.submit_more(cx);
-            let Some(first) = self.in_flight.front_mut() else {
-                return if self.input.is_none() { Poll::Ready(None) } else { Poll::Pending };
+            let MapStream { pool, input, in_flight, deadline, timer, .. } = &mut *self;
+            let outcome = match in_flight.front_mut() {
+                Some(first) => ready!(first.poll(cx)),
+                None if input.is_none() => return Poll::Ready(None),
+                None => {
+                    ready!(timer.get_or_insert_with(|| pool.engine.sleep_until(*deadline).boxed()).poll(cx));
+                    Err(Error::Timeout { started: true })
+                }
             };
-            let outcome = ready!(first.poll(cx));
             self.in_flight.pop_front();
             match outcome {
                 Ok(outputs) => self.outputs = outputs.into_iter(),

@@ -53,6 +53,10 @@ impl Rate {
         }
     }
 
+    pub(crate) fn per_second(&self) -> f64 {
+        1e9 / self.interval_nanos as f64
+    }
+
     pub(crate) fn next_start(&self) -> Time {
         Time(self.scheduled.0.saturating_sub(self.tolerance_nanos))
     }

@@ -1,7 +1,9 @@
 //! Every rule about who is admitted to the queue.
 
+use std::time::Duration;
+
 use super::lanes::Lane;
-use super::{Duty, Entry, Needs, Owner, Phase, Queue, Seat, Terms};
+use super::{Duty, Entry, Needs, Owner, Phase, Queue, Seat, Terms, Ticket};
 use crate::clock::Time;
 use crate::error::Code;
 use crate::{Error, Overflow};
@@ -61,7 +63,7 @@ impl<T: Clone> Queue<T> {
         let verdict = self.check(&entry.terms, route).and_then(|()| {
             let newcomer = Newcomer {
                 terms: entry.terms,
-                needs: self.aim(needs)?,
+                needs: self.aim(needs, entry.terms.submitted)?,
                 is_held: needs.not_before.is_some() || self.is_in_chain(&needs),
             };
             let has_room = self.find_room(&newcomer, route)?;
@@ -108,16 +110,56 @@ impl<T: Clone> Queue<T> {
         Ok(())
     }
 
+    fn full(&self, now: Time) -> Error {
+        Error::QueueFull { retry_after: self.time_to_drain(now) }
+    }
+
+    fn evicted_by(&self, newcomer: &Newcomer) -> Error {
+        Error::Evicted { retry_after: self.time_to_drain(newcomer.terms.submitted) }
+    }
+
+    /// How long the waiting jobs will take. A job that has already run for longer than its
+    /// worker's usual ones counts at that length.
+    fn time_to_drain(&self, now: Time) -> Duration {
+        let jobs_per_second = |seat: &Seat<T>| {
+            let age = seat.runs().first().map_or(0, |run| now.nanos_since(run.started));
+            seat.runs().len().max(1) as f64 * 1e9 / seat.typical_run_nanos.max(age).max(1) as f64
+        };
+        let seats = self.crew.seats().iter().filter(|seat| seat.is_occupied() || seat.typical_run_nanos > 0);
+        let by_workers: f64 = seats.filter(|seat| seat.duty() != Duty::Vacant).map(jobs_per_second).sum();
+        let rate = self.throttle.most_starts_per_second().min(if by_workers > 0.0 { by_workers } else { f64::MAX });
+        Duration::from_secs((self.waiting().max(1) as f64 / rate).ceil().clamp(1.0, 60.0) as u64)
+    }
+
+    /// Refuses a job of this weight that would be refused whatever its priority and tenant.
+    pub(crate) fn refuse_early(&mut self, weight: usize, now: Time) -> Result<(), Error> {
+        let terms = Terms {
+            ticket: Ticket::NONE,
+            weight: weight.min(self.settings.bytes),
+            submitted: now,
+            deadline: Time::NEVER,
+        };
+        self.check(&terms, Route::default())?;
+        let newcomer = Newcomer { terms, needs: Needs::default(), is_held: false };
+        let might_get_in = match self.settings.overflow {
+            _ if self.fits(&newcomer) || self.lanes.largest(false).1 != Owner::Shared => true,
+            Overflow::Reject => false,
+            Overflow::Wait => self.can_hold_waiter(&newcomer),
+            Overflow::DropOldest | Overflow::DropLowestPriority => self.settings.jobs > 0,
+        };
+        if might_get_in { Ok(()) } else { Err(self.full(now)) }
+    }
+
     /// Checks the worker that a job is aimed at, if any.
-    fn aim(&self, needs: Needs) -> Result<Needs, Error> {
+    fn aim(&self, needs: Needs, now: Time) -> Result<Needs, Error> {
         let Owner::Worker(worker) = needs.owner else { return Ok(needs) };
         let refusal = match self.crew.seats().get(worker).filter(|seat| seat.is_addressable()) {
             None => Error::NoSuchWorker { worker },
             // An idle worker is about to take one of them.
             Some(seat) if self.waiting_for(worker) + seat.runs().len().min(1) > self.settings.jobs_per_worker => {
-                Error::QueueFull
+                self.full(now)
             }
-            Some(seat) if needs.owner_is_preference && !self.may_line_up_behind(seat, worker) => Error::QueueFull,
+            Some(seat) if needs.owner_is_preference && !self.may_line_up_behind(seat, worker) => self.full(now),
             Some(_) => return Ok(needs),
         };
         if needs.owner_is_preference { Ok(Needs { owner: Owner::Shared, ..needs }) } else { Err(refusal) }
@@ -136,7 +178,11 @@ impl<T: Clone> Queue<T> {
         // If it passed an earlier job with its ordering key, it could take the room that one needs.
         let may_pass_waiters = self.waiters.is_empty() || !self.is_in_chain(&newcomer.needs);
         if let Owner::Worker(_) = newcomer.needs.owner {
-            return if may_pass_waiters && self.shortfall(newcomer).1 == 0 { Ok(true) } else { Err(Error::QueueFull) };
+            return if may_pass_waiters && self.shortfall(newcomer).1 == 0 {
+                Ok(true)
+            } else {
+                Err(self.full(newcomer.terms.submitted))
+            };
         }
         if self.waiters.is_empty() && self.fits(newcomer)
             || may_pass_waiters && self.evict_from_larger_tenants(newcomer)
@@ -149,7 +195,7 @@ impl<T: Clone> Queue<T> {
             Overflow::Wait if route.can_wait && self.can_hold_waiter(newcomer) => Ok(false),
             Overflow::DropOldest if self.evict_from_own_lane(newcomer, i64::MAX, Lane::oldest) => Ok(true),
             Overflow::DropLowestPriority if self.evict_from_own_lane(newcomer, priority, Lane::last) => Ok(true),
-            _ => Err(Error::QueueFull),
+            _ => Err(self.full(newcomer.terms.submitted)),
         }
     }
 
@@ -188,7 +234,7 @@ impl<T: Clone> Queue<T> {
             let Some(victim) = (share > own_share).then(|| self.lanes.edit(tenant, Lane::last)).flatten() else {
                 break;
             };
-            has_evicted = self.fail_waiting(victim.ticket, Error::Evicted);
+            has_evicted = self.fail_waiting(victim.ticket, self.evicted_by(newcomer));
         }
         has_evicted && self.fits(newcomer)
     }
@@ -215,7 +261,7 @@ impl<T: Clone> Queue<T> {
             && let Some(terms) =
                 self.lanes.edit(owner, victim).filter(|terms| i64::from(terms.ticket.priority) < priority)
         {
-            self.fail_waiting(terms.ticket, Error::Evicted);
+            self.fail_waiting(terms.ticket, self.evicted_by(newcomer));
         }
         self.fits(newcomer)
     }

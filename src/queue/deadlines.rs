@@ -37,9 +37,8 @@ impl Deadlines {
         self.pending.first().map_or(Time::NEVER, |&(deadline, _)| deadline)
     }
 
-    /// Whether time alone will let another job start.
-    pub(super) fn will_start_a_job(&self) -> bool {
-        self.pending.iter().any(|(_, due)| matches!(due, Due::Release(_) | Due::Refill))
+    pub(super) fn has_a_release(&self) -> bool {
+        self.pending.iter().any(|(_, due)| matches!(due, Due::Release(_)))
     }
 
     #[inline]

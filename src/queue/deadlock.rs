@@ -37,6 +37,9 @@ impl<T: Clone> Queue<T> {
         self.waits.remove(place);
         let Some(number) = hosted.or_else(|| Some(self.crew[seat].family()?.ticket.number)) else { return };
         let blocked = Blocked { number, seat };
+        if self.needs_of(ticket).owner_is_preference {
+            self.drop_preferences_for(seat);
+        }
         if self.leads_back_to(blocked, ticket) {
             return self.effects.push(Effect::Deadlock(place));
         }
@@ -85,8 +88,7 @@ impl<T: Clone> Queue<T> {
 
     /// The running job that must return before this one can end, if there is just one.
     fn holder_of(&self, ticket: Ticket, asking_seat: usize) -> Option<Blocked> {
-        let chain = self.needs_of(ticket).ordering_key.and_then(|key| self.chains.get(&key));
-        let first = chain.and_then(BTreeSet::first).copied().unwrap_or(ticket);
+        let first = self.first_in_chain(ticket);
         if let Some((seat, _)) = self.run_of(first) {
             return Some(Blocked { number: first.number, seat });
         }
@@ -117,12 +119,27 @@ impl<T: Clone> Queue<T> {
             }
         }
         let has_spare_worker = self.crew.count_any(&[Duty::Parked, Duty::Hosting]) > 0 || self.can_grow();
-        if let Some((_, blocked)) = newest.filter(|_| !(has_spare_worker && self.deadlines.will_start_a_job())) {
+        if let Some((_, blocked)) = newest.filter(|_| !(has_spare_worker && self.waits_for_the_clock())) {
             for (_, place) in self.waits.by_job.remove(&blocked).unwrap_or_default() {
                 self.waits.remove(place);
                 self.effects.push(Effect::Deadlock(place));
             }
         }
+    }
+
+    fn first_in_chain(&self, ticket: Ticket) -> Ticket {
+        let chain = self.needs_of(ticket).ordering_key.and_then(|key| self.chains.get(&key));
+        chain.and_then(BTreeSet::first).copied().unwrap_or(ticket)
+    }
+
+    /// Whether time alone may move an awaited job on.
+    fn waits_for_the_clock(&self) -> bool {
+        // Only time holds the first in a chain, and held jobs may be what fills the queue.
+        let is_delayed = |&(_, ticket): &(Blocked, Ticket)| {
+            self.is_held(self.first_in_chain(ticket))
+                || self.waiters.find(ticket).is_some() && self.deadlines.has_a_release()
+        };
+        self.throttle.next_refill().is_some() || self.waits.by_place.values().any(is_delayed)
     }
 
     fn has_waits(&self, job: Blocked) -> bool {

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::{Duty, Entry, Owner, Phase, Queue, Terms};
+use super::{Duty, Entry, Phase, Queue, Terms};
 use crate::clock::Time;
 
 /// A worker's time on the children of a job that runs in another seat.
@@ -41,13 +41,13 @@ impl<T: Clone> Queue<T> {
 
     /// Whether the worker has a job to start that ranks before `root`, or is another tenant's.
     fn has_job_before(&mut self, seat: usize, root: &Terms) -> bool {
-        let next = self.lanes.next_for(seat, self.crew.takes_own_jobs_only(seat));
-        next.filter(|_| self.starts_allowed() > 0).is_some_and(|(owner, next)| {
-            let owners = [owner, self.needs_of(root.ticket).owner];
-            let is_aimed = owners.iter().any(|owner| matches!(owner, Owner::Worker(_)));
-            let order = &self.lanes.shared.ready;
-            owners[0] != owners[1] && !is_aimed || order.rank_of(&next) < order.rank_of(root)
-        })
+        let takes_own_only = self.crew.takes_own_jobs_only(seat);
+        let Some((_, next)) = self.lanes.next_for(seat, takes_own_only).filter(|_| self.starts_allowed() > 0) else {
+            return false;
+        };
+        let order = &self.lanes.shared.ready;
+        order.rank_of(&next) < order.rank_of(root)
+            || !takes_own_only && self.lanes.has_ready_rival(self.needs_of(root.ticket).owner)
     }
 
     /// Whether the worker should put its family's work down, if it can.

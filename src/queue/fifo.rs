@@ -12,6 +12,11 @@ pub(crate) struct Ticket {
     pub(crate) priority: i32,
 }
 
+impl Ticket {
+    /// Names no job.
+    pub(crate) const NONE: Ticket = Ticket { number: u64::MAX, priority: i32::MAX };
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {
     pub(crate) ticket: Ticket,

@@ -140,6 +140,12 @@ impl<T> Lanes<T> {
         self.seats_with_ready_jobs.iter().copied()
     }
 
+    /// Whether a tenant other than `owner` has a job ready. A worker's lane counts as the shared one.
+    pub(super) fn has_ready_rival(&self, owner: Owner) -> bool {
+        matches!(owner, Owner::Tenant(_)) && !self.shared.ready.is_empty()
+            || self.turns.values().any(|&other| other != owner)
+    }
+
     /// The tenant that has the most jobs waiting, or the most weight, and how much that is.
     pub(super) fn largest(&self, by_weight: bool) -> (u128, Owner) {
         let shared = self.shared.size();

@@ -10,6 +10,9 @@ use super::shared::WithEffects;
 use super::*;
 use crate::Overflow;
 
+/// The model does not work out when to retry.
+const EVICTED: Error = Error::Evicted { retry_after: std::time::Duration::ZERO };
+
 const WORKERS: usize = 3;
 
 impl SharedQueue<u64> {
@@ -125,7 +128,7 @@ impl Model {
             };
             let victim = victim.ok_or("queue_full")?.ticket;
             kept.retain(|job| job.ticket != victim);
-            evicted.push((victim.number, Error::Evicted));
+            evicted.push((victim.number, EVICTED));
         }
         self.failed.extend(evicted);
         self.ready = kept;
@@ -199,6 +202,7 @@ impl Simulation {
                     assert_eq!(self.workers[seat].0, Next::Park, "only sleepers are woken");
                     self.workers[seat].0 = Next::Retry;
                 }
+                Effect::Fail(job, Error::Evicted { .. }) => self.failed.push((*job.task, EVICTED)),
                 Effect::Fail(job, error) | Effect::Interrupt(job, error) => self.failed.push((*job.task, error)),
                 Effect::Announce(_) => {}
                 Effect::ResetTimer => self.timer = self.now,

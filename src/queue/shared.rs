@@ -99,9 +99,10 @@ impl<T: ?Sized> SharedQueue<T> {
         match if needs.is_none() { self.offer_to_intake(terms, task) } else { Err(task) } {
             Ok(accepted) => (Ok(accepted), Vec::new()),
             Err(task) => {
-                let mut verdict = Err(Error::QueueFull);
-                let ((), effects) = self.offer_all([(Entry { terms, task }, needs)], route, |given| verdict = given);
-                (verdict, effects)
+                let mut verdict = None;
+                let ((), effects) =
+                    self.offer_all([(Entry { terms, task }, needs)], route, |given| verdict = Some(given));
+                (verdict.expect("each entry gets a verdict"), effects)
             }
         }
     }

@@ -126,10 +126,12 @@ impl<T: Clone> Queue<T> {
 
     /// Every worker is replaced before it runs another job.
     pub(crate) fn replace_workers(&mut self) {
-        for seat in 0..self.crew.seats().len() {
-            self.crew[seat].is_spent = true;
-            self.rouse(seat);
-        }
+        (0..self.crew.seats().len()).for_each(|seat| self.replace_worker(seat));
+    }
+
+    pub(crate) fn replace_worker(&mut self, seat: usize) {
+        self.crew[seat].is_spent = true;
+        self.rouse(seat);
     }
 
     /// Says whether a worker is still wanted there.
@@ -205,7 +207,7 @@ impl<T: Clone> Queue<T> {
 
     /// Stops retrying starts that neither the minimum nor any waiting job calls for.
     pub(crate) fn abandon_needless_starts(&mut self) {
-        if self.waiting() == 0 && self.crew.ready() >= self.staffing.floor().max(1) {
+        if self.waiting() + self.open_offers() == 0 && self.crew.ready() >= self.staffing.floor().max(1) {
             self.crew.with_duty(Duty::BackingOff).collect::<Vec<_>>().into_iter().for_each(|seat| self.dismiss(seat));
         }
     }

@@ -2,7 +2,7 @@
 
 use super::lanes::Lane;
 use super::{Effect, Entry, Numbered, Owner, Queue, Ticket};
-use crate::Error;
+use crate::{Error, Event};
 
 /// A reason to end a job early, whether it waits or runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,7 +127,11 @@ impl<T: Clone> Queue<T> {
 
     /// A closing pool must finish its jobs, so it cannot be paused.
     pub(crate) fn set_paused(&mut self, is_paused: bool) {
-        self.throttle.is_paused = is_paused && self.phase == Phase::Open;
+        let is_paused = is_paused && self.phase == Phase::Open;
+        if std::mem::replace(&mut self.throttle.is_paused, is_paused) != is_paused {
+            self.effects.push(Effect::Announce(if is_paused { Event::Paused } else { Event::Resumed }));
+            self.effects.push(Effect::Supervise);
+        }
     }
 
     /// Moves on toward `Phase::Stopped`, and never back.

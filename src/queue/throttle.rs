@@ -36,6 +36,10 @@ impl Throttle {
         if self.is_paused { 0 } else { by_rate.min(by_limit) }
     }
 
+    pub(super) fn most_starts_per_second(&self) -> f64 {
+        if self.is_paused { 0.0 } else { self.rate.as_ref().map_or(f64::MAX, Rate::per_second) }
+    }
+
     /// When the rate limit next lets a job start, if it lets none now.
     pub(super) fn next_refill(&self) -> Option<Time> {
         self.rate.as_ref().map(Rate::next_start).filter(|&time| time > self.now)

@@ -57,8 +57,7 @@ pub(super) fn byte_string(encoded: &[u8]) -> Option<&[u8]> {
 
 /// Checks that `body` is one well-formed map within `limits`, and notes where its fields are.
 pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>) -> Result<(), Error> {
-    let position = if body.starts_with(&SELF_DESCRIBED) { SELF_DESCRIBED.len() } else { 0 };
-    let mut scan = Scan { body, position, items: 1, limits };
+    let mut scan = Scan::of(body, limits);
     let Header::Map(len) = scan.header()? else { return Err(bad_frame("the envelope is not a map")) };
     scan.repeat(len, |scan| {
         let (key, value) = (scan.item(1)?, scan.item(1)?);
@@ -70,10 +69,14 @@ pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>)
         }
     })?;
     fields.items = scan.items;
-    match body.len() - scan.position {
-        0 => Ok(()),
-        extra => Err(bad_frame(format!("{extra} trailing bytes follow the envelope"))),
-    }
+    scan.end()
+}
+
+/// Checks that `body` is one well-formed value within `limits`. Gives the value and a count of those in it.
+pub(super) fn scan(body: &[u8], limits: Limits) -> Result<(&[u8], usize), Error> {
+    let mut scan = Scan::of(body, limits);
+    let value = scan.item(0)?;
+    scan.end().map(|()| (value, scan.items))
 }
 
 struct Scan<'a> {
@@ -84,6 +87,22 @@ struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
+    fn of(body: &'a [u8], limits: Limits) -> Self {
+        Scan {
+            body,
+            position: if body.starts_with(&SELF_DESCRIBED) { SELF_DESCRIBED.len() } else { 0 },
+            items: 1,
+            limits,
+        }
+    }
+
+    fn end(&self) -> Result<(), Error> {
+        match self.body.len() - self.position {
+            0 => Ok(()),
+            extra => Err(bad_frame(format!("{extra} trailing bytes follow the CBOR"))),
+        }
+    }
+
     /// Passes over one item that lies `depth` levels down, and returns its bytes.
     fn item(&mut self, depth: usize) -> Result<&'a [u8], Error> {
         let start = self.position;

@@ -25,7 +25,7 @@ pub enum Codec {
 }
 
 impl Codec {
-    pub(super) fn encode<T: Serialize + ?Sized>(self, value: &T, out: &mut Vec<u8>) -> Result<(), String> {
+    pub(crate) fn encode<T: Serialize + ?Sized>(self, value: &T, out: &mut Vec<u8>) -> Result<(), String> {
         match self {
             Codec::Cbor => cbor::encode(value, out),
             Codec::Json => serde_json::to_writer(out, value).map_err(|error| error.to_string()),
@@ -79,7 +79,7 @@ impl Limits {
             return Err(bad_frame(format!("values are nested more than {MAX_DEPTH} levels deep")));
         }
         if items > self.items {
-            return Err(Error::TooLarge { cause: format!("the frame holds more than {} values", self.items) });
+            return Err(Error::TooLarge { cause: format!("the message holds more than {} values", self.items) });
         }
         Ok(())
     }

@@ -23,6 +23,11 @@ pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>)
     }
 }
 
+/// Checks that `body` is within `limits`, and counts the values in it. Its decoder checks the rest.
+pub(super) fn scan(body: &[u8], limits: Limits) -> Result<usize, Error> {
+    count_items(body, limits).map_err(|(_, error)| error)
+}
+
 /// Fails with the position at which a limit is passed.
 fn count_items(body: &[u8], limits: Limits) -> Result<usize, (usize, Error)> {
     let (mut depth, mut items) = (0usize, 1);

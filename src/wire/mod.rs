@@ -37,6 +37,7 @@
 //! # Ok(()) }
 //! ```
 
+mod call;
 mod cbor;
 mod codec;
 mod envelope;
@@ -48,16 +49,19 @@ mod json;
 mod peer;
 mod registry;
 mod reply;
+mod request;
 pub(crate) mod stored;
 mod stream;
 
+pub(crate) use self::call::Call;
 pub use self::codec::{Codec, Limits, Payload};
 pub use self::envelope::{Envelope, Id, SubmitEnvelope};
 pub use self::frame::Frame;
 pub use self::header::VERSION;
-pub(crate) use self::peer::IdInFlight;
 pub use self::peer::Peer;
+pub(crate) use self::peer::{IdInFlight, Restrictions};
 pub use self::registry::JobRegistry;
+pub(crate) use self::registry::Registered;
 pub use self::stream::{FrameCodec, StreamError};
 use crate::Error;
 
@@ -69,7 +73,7 @@ fn bad_frame(cause: impl AsRef<str>) -> Error {
 }
 
 /// Errors quote their input, which may be megabytes long. The cause is often at the end.
-fn excerpt(text: &str) -> String {
+pub(crate) fn excerpt(text: &str) -> String {
     const KEPT_AT_EACH_END: usize = 150;
     let head_end = text.char_indices().nth(KEPT_AT_EACH_END).map(|(index, _)| index);
     let tail_start = text.char_indices().nth_back(KEPT_AT_EACH_END).map(|(index, _)| index);

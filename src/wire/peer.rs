@@ -1,7 +1,9 @@
 //! The sender of a series of frames.
 
 use std::collections::HashSet;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -15,8 +17,28 @@ use crate::ledger::KeyDigest;
 /// refused with `duplicate_id`. A frame without a peer is its own sender.
 #[derive(Clone, Debug, Default)]
 pub struct Peer {
-    in_flight: Arc<Mutex<HashSet<Id>>>,
-    pub(super) scope: Option<KeyDigest>,
+    pub(crate) in_flight: Arc<Mutex<HashSet<Id>>>,
+    pub(crate) scope: Option<KeyDigest>,
+    pub(crate) restrictions: Option<Restrictions>,
+}
+
+/// What a sender that is not trusted may ask for.
+#[derive(Clone, Debug)]
+pub(crate) struct Restrictions {
+    pub(crate) priorities: RangeInclusive<i32>,
+    /// For a job that sets none.
+    pub(crate) timeout: Duration,
+    pub(crate) may_use_keys: bool,
+}
+
+impl Restrictions {
+    pub(crate) fn check(&self, priority: Option<i32>, has_key: bool) -> Result<(), String> {
+        match priority.filter(|priority| !self.priorities.contains(priority)) {
+            Some(priority) => Err(format!("the priority {priority} is outside the allowed {:?}", self.priorities)),
+            None if has_key && !self.may_use_keys => Err("a key needs a known user".to_owned()),
+            None => Ok(()),
+        }
+    }
 }
 
 impl Peer {

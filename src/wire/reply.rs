@@ -17,6 +17,8 @@ pub(super) struct ReplyTo {
     /// The request's payload was raw, so an output that is a byte string goes back raw too.
     pub(super) raw: bool,
     pub(super) limits: Limits,
+    /// The sender is not told what only the host should know, such as a panic's text.
+    pub(super) is_restricted: bool,
     /// Dropped before the reply is sent, so the peer may use the id again as soon as it has that.
     pub(super) _in_flight: Option<IdInFlight>,
 }
@@ -29,8 +31,8 @@ impl<T: Serialize, E: Display> MakeReply<T, E> for ReplyTo {
         let encoded = match &outcome {
             Ok(output) => contain(|| self.result(output))
                 .unwrap_or_else(|cause| Err(Error::BadOutput { cause }))
-                .map_err(|error| Failure::from(&error)),
-            Err(error) => Err(error.into()),
+                .map_err(|error| self.failure(&error)),
+            Err(error) => Err(self.failure(error)),
         };
         discard(outcome);
         encoded.unwrap_or_else(|failure| error_frame(Some(self.id), failure, self.codec, self.limits))
@@ -38,6 +40,10 @@ impl<T: Serialize, E: Display> MakeReply<T, E> for ReplyTo {
 }
 
 impl ReplyTo {
+    fn failure<E: Display>(&self, error: &Error<E>) -> Failure {
+        if self.is_restricted { Failure::for_clients(error) } else { error.into() }
+    }
+
     pub(super) fn result<T: Serialize>(&self, output: &T) -> Result<Frame, Error> {
         let mut as_cbor = Vec::new();
         let raw = (self.raw && cbor::encode(output, &mut as_cbor).is_ok()).then(|| cbor::byte_string(&as_cbor));

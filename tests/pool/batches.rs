@@ -28,15 +28,16 @@ fn a_batch_is_admitted_whole_before_any_of_it_runs() {
 
 #[test]
 fn when_only_part_fits_each_job_meets_the_policy_in_turn() {
-    const FULL: Result<u32, Error> = Err(Error::QueueFull);
+    const FULL: Result<u32, &str> = Err("queue_full");
     let expected = [
         (Overflow::Reject, [Ok(0), Ok(1), FULL, FULL]),
         (Overflow::Wait, [Ok(0), Ok(1), Ok(2), Ok(3)]),
-        (Overflow::DropOldest, [Err(Error::Evicted), Err(Error::Evicted), Ok(2), Ok(3)]),
+        (Overflow::DropOldest, [Err("evicted"), Err("evicted"), Ok(2), Ok(3)]),
     ];
     for (overflow, outcomes) in expected {
         let (pool, log) = (start(one_worker().queue_capacity(1).overflow(overflow)), Log::default());
-        assert_eq!(pool.send_batch((0..4).map(|number| log.job(number))).wait(), outcomes);
+        let batch = pool.send_batch((0..4).map(|number| log.job(number))).wait();
+        assert!(batch.into_iter().map(|outcome| outcome.map_err(|error| error.code())).eq(outcomes));
     }
     let (pool, log) = (start(one_worker().queue_capacity(1)), Log::default());
     let mut submitted = pool.submit_batch((0..3).map(|number| log.job(number)));

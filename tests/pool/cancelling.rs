@@ -65,7 +65,7 @@ fn a_job_whose_caller_left_keeps_its_seat_until_it_returns() {
     handle.cancel();
     assert_eq!(finished(handle), Err(Error::Cancelled { started: true }));
     assert_eq!(stats(&pool).running, 1);
-    assert_eq!(pool.run(|| ()).wait(), Err(Error::QueueFull));
+    assert_eq!(code(pool.run(|| ()).wait()), "queue_full");
     gate.open();
     drained(&pool);
 }

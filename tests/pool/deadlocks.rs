@@ -157,3 +157,39 @@ fn a_job_does_not_wait_for_its_own_pool_to_drain_or_close() {
     assert_eq!(pool.run(|| own().close(Duration::MAX).wait().still_running.len()).wait(), Ok(1));
     assert_eq!(pool.close(PATIENCE).wait().workers_left, 0);
 }
+
+#[test]
+fn a_set_counts_as_waited_on_only_during_a_wait_and_by_whoever_waits() {
+    let (pool, gate) = (start(Pool::builder().workers(2)), Gate::default());
+    let (held, inner) = (Gate::holding(&pool, 1), gate.clone());
+    let moved_on = pool.run(move || {
+        let mut set = JobSet::from_iter([own().submit(Submit::new(Log::default().job(1)).priority(-1)).unwrap()]);
+        assert!(set.any(SOON).wait().is_err());
+        inner.pass();
+        set
+    });
+    gate.entered.wait_for(1);
+    let bystander = pool.run(|| own().run(|| 2).wait());
+    held.open();
+    until(|| pool.dump().workers.iter().any(|worker| !worker.waits_for_jobs.is_empty()));
+    gate.open();
+    assert_eq!((bystander.wait(), moved_on.wait().unwrap().all(PATIENCE).wait()), (Ok(Ok(2)), Ok(vec![1])));
+
+    let pool = start(one_worker());
+    let mut set = JobSet::from_iter([pool.submit(Submit::new(Log::default().job(1)).delay(PATIENCE)).unwrap()]);
+    assert!(set.any(SOON).wait().is_err());
+    assert_eq!(pool.run(move || set.any(Duration::MAX).wait()).wait(), Ok(Ok(Some((0, Err(DEADLOCK))))));
+}
+
+#[test]
+fn an_unrelated_delay_hides_no_deadlock() {
+    let pool = start(one_worker());
+    let _delayed = pool.send(Submit::new(Log::default().job(1)).delay(PATIENCE * 60));
+    assert_eq!(pool.send(Submit::new_async(Awaits::ABlockingJob)).wait(), Ok(Err(DEADLOCK)));
+}
+
+#[test]
+fn a_balancers_choice_of_the_waiting_worker_is_overruled() {
+    let pool = start(Pool::builder().workers(2).balancer(|_| Some(0)));
+    assert_eq!(pool.run(|| own().run(|| 7).wait()).wait(), Ok(Ok(7)));
+}

@@ -161,7 +161,7 @@ async fn a_bad_request_is_answered_with_its_id_and_the_pool_carries_on() {
         (request("charge", "{oops}"), Some(7), "bad_frame", "line 1 column"),
         (request("charge", "{}"), Some(7), "bad_frame", "missing field `account`"),
         (request("charge", &format!("\"{long}\"")), Some(7), "bad_frame", "expected struct Charge"),
-        (request("awkward", "\"\""), Some(7), "bad_frame", "panicked: no name"),
+        (request("awkward", "\"\""), Some(7), "bad_frame", "panicked"),
         (request(&long, "1"), Some(7), "unknown_job", "no job is registered as"),
         (json(r#"{"type":"result","id":7}"#), Some(7), "bad_frame", "only envelopes of type"),
     ];

@@ -11,7 +11,6 @@ mod deadlocks;
 mod default_pool;
 mod events;
 mod frames;
-mod http;
 mod keys;
 mod maps;
 mod monitoring;

@@ -199,6 +199,7 @@ fn another_tenant_takes_turns_with_a_map() {
     let (pool, (map, calls)) = (workers(1), endless());
     let _map = pool.send(Submit::new(map).tenant("bulk"));
     until(|| calls.get() > 0);
+    let _ahead_in_turn = pool.send(Submit::new(Log::default().job(0)).tenant("bulk"));
     assert_eq!(pool.send(Submit::new(Log::default().job(1)).tenant("other")).wait(), Ok(1));
 }
 
@@ -286,4 +287,8 @@ fn a_stream_ends_after_an_error() {
     assert!(results.len() <= 1000 && results.iter().all(Result::is_ok));
     let last = pool.map_iter(0.., |n: u64| n).timeout(SOON).priority(-1).wait().last();
     assert_eq!(code(last.unwrap()), "timeout");
+    assert_eq!(
+        pool.map_stream(stream::pending(), |n: u64| n).timeout(SOON).wait().map(code).collect::<Vec<_>>(),
+        ["timeout"]
+    );
 }

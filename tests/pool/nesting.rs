@@ -327,7 +327,7 @@ fn a_retry_begins_a_new_family() {
         type Error = Error;
 
         fn run(self, state: &mut (), cx: &JobContext) -> Result<u32, Error> {
-            let child = job_fn(|_, cx| if cx.attempt() < 2 { Err(Error::QueueFull) } else { Ok(cx.attempt()) });
+            let child = job_fn(|_, cx| if cx.attempt() < 2 { Err(Error::WorkerLost) } else { Ok(cx.attempt()) });
             Ok(cx.wait(cx.spawn(child), state)?)
         }
     }
@@ -439,4 +439,44 @@ fn misuse_is_a_panic_that_says_why() {
         cx.wait(kept.0.take().unwrap(), kept)
     });
     assert!(keeper.send(late).wait().unwrap_err().to_string().contains("only the job that spawned"));
+}
+
+#[test]
+fn wait_returns_once_its_child_has_and_leaves_the_siblings() {
+    let (pool, gate, log) = (workers(2), Gate::default(), Log::default());
+    let (first, second, inner) = (Gate::default(), gate.job(), log.clone());
+    let parent = job_fn(move |state, cx| {
+        let awaited = spawn_elsewhere(cx, first.job());
+        let _holds_the_thief = cx.spawn(second);
+        let unwanted: Vec<_> = (0..100).map(|number| cx.spawn(inner.job(number))).collect();
+        first.open();
+        gate.entered.wait_for(1);
+        cx.wait(awaited, state)?;
+        unwanted.into_iter().for_each(|child| cx.cancel(child));
+        gate.open();
+        Ok::<_, Error>(())
+    });
+    pool.send(parent).wait().unwrap();
+    assert!(log.after_drain(&pool).len() <= 1);
+}
+
+#[test]
+fn children_do_not_hurry_a_failing_state_factory() {
+    let (attempts, gate) = (Signal::default(), Gate::default());
+    let count = attempts.clone();
+    let factory = move || {
+        count.raise();
+        if count.count() == 1 { Ok(()) } else { Err("at the connection limit") }
+    };
+    let pool = Pool::builder().min_workers(1).max_workers(2).start_with(factory).wait().unwrap();
+    let inner = gate.clone();
+    let parent = pool.send(job_fn(move |state, cx| {
+        let child = cx.spawn(Sum(0, 1));
+        inner.pass();
+        cx.wait(child, state)
+    }));
+    attempts.wait_for(3);
+    until(|| tree(&pool).workers[1].state == actix_workpool::ActorState::BackingOff);
+    gate.open();
+    assert_eq!(parent.wait(), Ok(0));
 }

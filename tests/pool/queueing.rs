@@ -1,6 +1,6 @@
 //! Order, bounds and the overflow policies.
 
-use actix_workpool::{Error, Overflow, Pool, Submit};
+use actix_workpool::{Overflow, Pool, Submit};
 
 use crate::support::*;
 
@@ -32,7 +32,7 @@ fn reject_refuses_the_newcomer_and_hands_it_back() {
     let gate = Gate::holding(&pool, 1);
     (1..=2).for_each(|number| drop(pool.submit(log.job(number)).unwrap()));
 
-    assert_eq!(pool.send(log.job(3)).wait(), Err(Error::QueueFull));
+    assert_eq!(code(pool.send(log.job(3)).wait()), "queue_full");
     let refused = pool.submit(Submit::new(log.job(4)).priority(100)).unwrap_err();
     assert_eq!((refused.error.code(), refused.error.started()), ("queue_full", false));
     assert_eq!(stats(&pool).refusals["queue_full"], 2);
@@ -60,7 +60,7 @@ fn capacity_zero_runs_now_or_refuses() {
             assert_eq!(pool.run(move || number).wait(), Ok(number), "the seat is free once the caller has heard");
         }
         let gate = Gate::holding(&pool, 1);
-        assert_eq!(pool.run(|| ()).wait(), Err(Error::QueueFull));
+        assert_eq!(code(pool.run(|| ()).wait()), "queue_full");
         gate.open();
     }
 }
@@ -70,7 +70,7 @@ fn weight_is_bounded_too() {
     let (pool, log) = (start(one_worker().queue_bytes(100)), Log::default());
     let gate = Gate::holding(&pool, 1);
     pool.submit(log.heavy_job(1, 60)).unwrap();
-    assert_eq!(pool.send(log.heavy_job(2, 41)).wait(), Err(Error::QueueFull));
+    assert_eq!(code(pool.send(log.heavy_job(2, 41)).wait()), "queue_full");
     pool.submit(log.heavy_job(3, 40)).unwrap();
     assert_eq!(stats(&pool).waiting_bytes, 100);
 
@@ -86,7 +86,7 @@ fn drop_oldest_fills_and_then_evicts_whatever_the_priority() {
     let gate = Gate::holding(&pool, 1);
     let oldest = pool.submit(Submit::new(log.job(1)).priority(9)).unwrap();
     (2..=3).for_each(|number| drop(pool.submit(log.job(number)).unwrap()));
-    assert_eq!(finished(oldest), Err(Error::Evicted));
+    assert_eq!(code(finished(oldest)), "evicted");
     assert_eq!(log.jobs_alive(), 2);
     gate.open();
     assert_eq!(log.after_drain(&pool), [2, 3]);
@@ -100,11 +100,11 @@ fn drop_lowest_priority_evicts_only_for_a_higher_one_that_then_fits() {
     let gate = Gate::holding(&pool, 1);
     let [_, last, _] = [submit(1, 0, 10), submit(2, 0, 10), submit(3, 9, 50)].map(Result::unwrap);
 
-    assert_eq!(submit(4, 0, 0).unwrap_err().error, Error::QueueFull);
-    assert_eq!(submit(5, 5, 60).unwrap_err().error, Error::QueueFull);
+    assert_eq!(submit(4, 0, 0).unwrap_err().error.code(), "queue_full");
+    assert_eq!(submit(5, 5, 60).unwrap_err().error.code(), "queue_full");
     assert_eq!(stats(&pool).waiting, 3);
     submit(6, 5, 10).unwrap();
-    assert_eq!(finished(last), Err(Error::Evicted));
+    assert_eq!(code(finished(last)), "evicted");
     gate.open();
     assert_eq!(log.after_drain(&pool), [3, 6, 1]);
 }
@@ -116,11 +116,11 @@ fn wait_holds_senders_in_order_up_to_its_own_cap() {
     let gate = Gate::holding(&pool, 1);
     let mut replies: Vec<_> = (1..=3).map(|number| pool.send(log.job(number))).collect();
 
-    assert_eq!(pool.submit(log.job(97)).unwrap_err().error, Error::QueueFull);
+    assert_eq!(pool.submit(log.job(97)).unwrap_err().error.code(), "queue_full");
     pool.address().do_send(Submit::new(log.job(98)));
     let _by_address = pool.address().send(Submit::new(log.job(4)));
     flush_mailbox(&pool);
-    assert_eq!(pool.send(log.job(99)).wait(), Err(Error::QueueFull));
+    assert_eq!(code(pool.send(log.job(99)).wait()), "queue_full");
     assert_eq!((stats(&pool).waiting, stats(&pool).waiting_for_room), (4, 3));
 
     drop(replies.remove(1));

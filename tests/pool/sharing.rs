@@ -107,7 +107,7 @@ fn a_job_never_passes_an_earlier_one_with_its_ordering_key_that_waits_for_room()
         .map(|job| pool.send(job));
     let behind = pool.send(Submit::new(log.heavy_job(3, 5)).ordering_key("k").worker(0));
     pool.resume();
-    assert_eq!((behind.wait(), log.after_drain(&pool)), (Err(Error::QueueFull), vec![1, 2]));
+    assert_eq!((code(behind.wait()), log.after_drain(&pool)), ("queue_full", vec![1, 2]));
 }
 
 #[test]

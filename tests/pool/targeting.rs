@@ -70,7 +70,7 @@ fn an_aimed_job_waits_for_its_worker_and_fails_at_once_if_that_is_missing_or_ful
     pool.submit(Submit::new(gate.job()).worker(1)).unwrap();
     gate.entered.wait_for(1);
     let waiting = [aim(1).unwrap(), aim(1).unwrap()];
-    assert_eq!(aim(1).unwrap_err(), Error::QueueFull);
+    assert_eq!(aim(1).unwrap_err().code(), "queue_full");
     assert_eq!((pool.send(WhoAmI).wait(), aim(0).unwrap().wait()), (Ok(0), Ok(0)));
     assert_eq!(stats(&pool).each_worker[1].load, 3);
     gate.open();

@@ -127,7 +127,7 @@ fn a_bad_frame_names_its_cause() {
         (framed(1, b""), "unknown codec 1"),
         (good[..good.len() - 1].to_vec(), "truncated frame"),
         ([&good[..], b"\0"].concat(), "1 trailing bytes follow the frame"),
-        (cbor_request("job", b"\x01\x02"), "1 trailing bytes follow the envelope"),
+        (cbor_request("job", b"\x01\x02"), "1 trailing bytes follow the CBOR"),
         (framed(3, b""), "truncated"),
         (framed(3, b"\x80"), "not a map"),
         (cbor_request("job", b"\x9b\xff\xff\xff\xff\xff\xff\xff\xff"), "declares a length"),

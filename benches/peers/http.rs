@@ -1,0 +1,103 @@
+//! An empty job behind an HTTP endpoint, under `wrk`, which shares the machine with the server.
+
+use std::process::Command;
+use std::sync::{Arc, mpsc};
+use std::{env, fs, thread};
+
+use actix::System;
+use actix_web::dev::ServerHandle;
+use actix_web::web::{self, Data, Json};
+use actix_web::{App, HttpServer};
+use actix_workpool::Pool;
+use actix_workpool::web::{JobEndpoint, KeyScope};
+
+use crate::contenders::{Rayon, Runner, start_pool};
+use crate::harness::{Contender, Contenders};
+use crate::work::Work;
+
+const WORKERS: usize = 2;
+
+pub const ALL: [(&str, Contenders); 2] =
+    [("HTTP, one HTTP worker", || contenders(1)), ("HTTP, two HTTP workers", || contenders(2))];
+
+pub const COMPARISONS: [(&str, &[&str]); 5] = [
+    ("pool.run", &["web::block"]),
+    ("pool.run", &["rayon + oneshot"]),
+    ("inline", &["web::block"]),
+    ("job endpoint", &["web::block, JSON"]),
+    ("job endpoint, keyed", &["job endpoint"]),
+];
+
+/// wrk scripts. A key is new for each request and each run.
+const GET: &str = "";
+const POST: &str =
+    r#"wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", '{"number":1,"steps":0}', "application/json""#;
+const KEYED: &str = r#"
+local run, count = os.time(), 0
+local head, tail
+function init() wrk.headers["Idempotency-Key"] = "KEY"; head, tail = wrk.format():match("(.*)KEY(.*)") end
+function request() count = count + 1; return head .. run .. "-" .. count .. tail end"#;
+
+struct Server(String, ServerHandle);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        futures_lite::future::block_on(self.1.stop(false));
+    }
+}
+
+fn serve(http_workers: usize) -> Server {
+    let (pool, rayon, work) = (start_pool(WORKERS), Data::new(Rayon::start(WORKERS)), Work::empty(1));
+    let app = move || {
+        let on_pool = async move |pool: Data<Pool>| pool.run(move || work.perform()).await.map(Json);
+        App::new()
+            .app_data(Data::new(pool.clone()))
+            .app_data(rayon.clone())
+            .route("/inline", web::get().to(move || async move { Json(work.perform()) }))
+            .route("/block", web::get().to(move || async move { web::block(move || work.perform()).await.map(Json) }))
+            .route("/rayon", web::get().to(move |rayon: Data<Rayon>| async move { Json(rayon.run(work).await) }))
+            .route("/pool", web::get().to(move |pool| async move { on_pool(pool).await }))
+            .route("/json", web::post().to(async |work: Json<Work>| web::block(move || work.perform()).await.map(Json)))
+            .service(JobEndpoint::new(&pool, KeyScope::shared()).at("/jobs"))
+    };
+    let (started, server) = mpsc::channel();
+    thread::spawn(move || {
+        System::new().block_on(async {
+            let server = HttpServer::new(app).workers(http_workers).worker_max_blocking_threads(WORKERS / http_workers);
+            let server = server.disable_signals().bind("127.0.0.1:0").unwrap();
+            let (url, running) = (format!("http://{}", server.addrs()[0]), server.run());
+            started.send(Server(url, running.handle())).unwrap();
+            running.await
+        })
+    });
+    server.recv().unwrap()
+}
+
+/// The requests that were answered in one second.
+fn wrk(url: &str, script: &str) -> u64 {
+    let path = env::temp_dir().join(format!("workpool-bench-{}.lua", std::process::id()));
+    fs::write(&path, script).unwrap();
+    let output = Command::new("wrk").args(["-t1", "-c64", "-d1s", url, "-s"]).arg(&path).output();
+    fs::remove_file(path).unwrap();
+    let report = String::from_utf8(output.expect("these loads need wrk on the PATH").stdout).unwrap();
+    assert!(!report.contains("Non-2xx") && !report.contains("Socket errors"), "{report}");
+    report.split(" requests in").next().and_then(|head| head.split_whitespace().last()?.parse().ok()).expect(&report)
+}
+
+fn contenders(http_workers: usize) -> Vec<Contender> {
+    let server = Arc::new(serve(http_workers));
+    let routes = [
+        ("inline", "/inline", GET.to_owned()),
+        ("web::block", "/block", GET.to_owned()),
+        ("rayon + oneshot", "/rayon", GET.to_owned()),
+        ("pool.run", "/pool", GET.to_owned()),
+        ("web::block, JSON", "/json", POST.to_owned()),
+        ("job endpoint", "/jobs/work", POST.to_owned()),
+        ("job endpoint, keyed", "/jobs/work", [POST, KEYED].concat()),
+    ];
+    let contender = |(name, path, script): (_, &'static str, String)| {
+        let server = server.clone();
+        Contender::self_timed(name, move || wrk(&format!("{}{path}", server.0), &script))
+    };
+    routes.into_iter().map(contender).collect()
+}

@@ -1,0 +1,66 @@
+//! Keys that are held by something other than a job, such as an HTTP request.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Engine;
+use super::keyed::Joiner;
+use crate::Error;
+use crate::clock::{self, Time};
+use crate::ledger::{Claim, Fingerprint, KeyDigest, KeyedCaller, Landing, Waiter};
+use crate::queue::Ticket;
+use crate::wire::stored;
+
+pub(crate) enum Leasing {
+    Granted(Lease),
+    /// Another holds the key.
+    Held,
+    /// The key was settled with this envelope.
+    Settled(Bytes),
+}
+
+/// A key in flight. If it is dropped unsettled, its work may have had effects, so the key is spent.
+pub(crate) struct Lease {
+    engine: Arc<Engine>,
+    pub(crate) id: KeyedCaller,
+    landing: Option<Landing>,
+}
+
+struct Nobody;
+
+impl Joiner for Nobody {
+    fn replay(&self, _: &Engine, _: Result<&Bytes, &Error>) {}
+}
+
+impl Engine {
+    pub(crate) fn lease(self: &Arc<Self>, key: KeyDigest, fingerprint: Fingerprint) -> Result<Leasing, Error> {
+        let id = self.keys.new_caller(key);
+        let waiter = Waiter { id, deadline: Time::NEVER, caller: Arc::new(Nobody) as Arc<dyn Joiner> };
+        match self.keys.claim(waiter, fingerprint, clock::now(), |_| Ok(Ticket::NONE)) {
+            Ok(Claim::Owned) => Ok(Leasing::Granted(Lease { engine: self.clone(), id, landing: None })),
+            Ok(Claim::Held | Claim::Joined) => Ok(Leasing::Held),
+            Ok(Claim::Replay(envelope)) => envelope.map(Leasing::Settled),
+            Err(error) => Err(self.count_refusal(error)),
+        }
+    }
+}
+
+impl Lease {
+    pub(crate) fn settle(mut self, envelope: Bytes) {
+        self.landing = Some(Landing::Settle(envelope, clock::now()));
+    }
+
+    pub(crate) fn release(mut self) {
+        self.landing = Some(Landing::Release);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let lost: Error = Error::WorkerLost;
+        let landing =
+            self.landing.take().unwrap_or_else(|| Landing::Settle(stored::failure((&lost).into()), clock::now()));
+        self.engine.land(self.id, landing, Err(&lost));
+    }
+}

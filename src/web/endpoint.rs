@@ -1,0 +1,292 @@
+//! Registered jobs over HTTP.
+
+use std::borrow::Cow;
+use std::fmt::{self, Debug};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix_web::dev::{HttpServiceFactory, Payload};
+use actix_web::http::header::{self, HeaderValue};
+use actix_web::middleware::DefaultHeaders;
+use actix_web::web::{self, Data};
+use actix_web::{HttpMessage, HttpRequest, HttpResponse};
+use bytes::{Bytes, BytesMut};
+use serde::Deserialize;
+use tokio::sync::oneshot;
+use tokio_util::codec::Decoder;
+
+use super::access::is_cross_site;
+use super::body::{self, off_thread};
+use super::monitor::query;
+use super::problem::Problem;
+use super::results::{self, Reservation};
+use super::{Idempotency, KeyScope, nothing_happened};
+use crate::engine::Engine;
+use crate::wire::{Call, Codec, Envelope, Frame, FrameCodec, LONGEST_DECODED_INLINE, Peer, Restrictions, StreamError};
+use crate::{Error, Pool, Reply};
+
+const FRAMES: &str = "application/vnd.actix-workpool.frames";
+const MOST_FRAMES: usize = 10_000;
+
+/// Runs the pool's [registered jobs](crate::Builder::jobs) for HTTP clients. It authenticates nobody:
+/// put it behind the application's own middleware.
+///
+/// | Route | Takes | Gives |
+/// |---|---|---|
+/// | `POST /{name}?priority=0&timeout_ms=500` | The job's value, as JSON or CBOR | Its output, in the same format |
+/// | The same with `Prefer: respond-async` | | 202 and a `Location` |
+/// | `GET` that location | | 202 until the job ends, and then what the direct call would |
+/// | `DELETE` that location | | 204, having cancelled the job |
+/// | `POST /` | One or more frames | A frame for each, in order |
+///
+/// It honours `Idempotency-Key` as [`Idempotency`] does, and frees the key of a job that never started.
+#[must_use]
+pub struct JobEndpoint<S: 'static = ()> {
+    pool: Pool<S>,
+    scope: KeyScope,
+    restrictions: Restrictions,
+    max_body_bytes: usize,
+}
+
+#[derive(Default, Deserialize)]
+struct Options {
+    priority: Option<i32>,
+    timeout_ms: Option<u64>,
+}
+
+impl<S> JobEndpoint<S> {
+    /// `scope` is for `Idempotency-Key`, and for the keys in frames.
+    pub fn new(pool: &Pool<S>, scope: KeyScope) -> Self {
+        let settings = &pool.engine.settings;
+        let priorities = settings.default_priority..=settings.default_priority;
+        let restrictions = Restrictions { priorities, timeout: Duration::from_secs(30), may_use_keys: true };
+        JobEndpoint { pool: pool.clone(), scope, restrictions, max_body_bytes: settings.frames.bytes }
+    }
+
+    /// The priorities that clients may ask for. Default: only the pool's default priority.
+    pub fn priorities(mut self, priorities: RangeInclusive<i32>) -> Self {
+        self.restrictions.priorities = priorities;
+        self
+    }
+
+    /// The timeout of a job that asks for none, unless it is asynchronous. Default: 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.restrictions.timeout = timeout;
+        self
+    }
+
+    /// The longest request body, both as sent and decompressed. Default: the pool's
+    /// [`max_frame_bytes`](crate::Builder::max_frame_bytes).
+    pub fn max_body_bytes(self, max_body_bytes: usize) -> Self {
+        JobEndpoint { max_body_bytes, ..self }
+    }
+
+    /// The service for `App::service`, under a path such as `/jobs`.
+    pub fn at(self, path: &str) -> impl HttpServiceFactory + use<S> {
+        let keys = Idempotency::new(&self.pool, self.scope.clone())
+            .max_body_bytes(self.max_body_bytes)
+            .max_response_bytes(self.pool.engine.settings.frames.bytes);
+        let result = web::resource("/results/{id}")
+            .get(async |this: Data<Self>, request: HttpRequest| {
+                results::get(this.engine(), id(&request), request.path())
+            })
+            .delete(async |this: Data<Self>, request: HttpRequest| results::cancel(this.engine(), id(&request)))
+            .wrap(DefaultHeaders::new().add((header::CACHE_CONTROL, "no-store")));
+        let call = async |this: Data<Self>, request: HttpRequest, body: web::Payload| {
+            this.call(&request, body.into_inner()).await.inspect_err(|problem| free_key(&request, problem))
+        };
+        let frames = async |this: Data<Self>, request: HttpRequest, body: web::Payload| {
+            this.frames(&request, body.into_inner()).await.inspect_err(|problem| free_key(&request, problem))
+        };
+        web::scope(path.trim_end_matches('/'))
+            .app_data(Data::new(self))
+            .service(web::resource("/{name}").wrap(keys.clone()).post(call))
+            .service(web::resource(["", "/"]).wrap(keys).post(frames))
+            .service(result)
+    }
+
+    fn engine(&self) -> &Arc<Engine> {
+        &self.pool.engine
+    }
+
+    async fn read_body(&self, request: &HttpRequest, payload: Payload) -> Result<Bytes, Problem> {
+        let headers = request.headers();
+        match body::declared_len(headers) {
+            Some(len) if len <= LONGEST_DECODED_INLINE || len > self.max_body_bytes => {}
+            len => self.engine().check_room(len.unwrap_or(0))?,
+        }
+        let sent = body::read(headers, payload, self.max_body_bytes).await?;
+        body::decompress(headers, sent, self.max_body_bytes).await
+    }
+
+    async fn call(&self, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
+        let engine = self.engine();
+        let admit =
+            engine.jobs.callable(request.match_info().query("name")).map_err(|error| engine.count_refusal(error))?;
+        let Options { priority, timeout_ms } = query(request)?;
+        self.restrictions.check(priority, false).map_err(Problem::bad_request)?;
+        let codec = codec_of(request)?;
+        let body = self.read_body(request, payload).await?;
+        let body = if codec == Codec::Json { to_utf8(request, body)? } else { body };
+
+        let (reservation, on_end) =
+            prefers_async(request).then(|| Reservation::new(engine, codec)).transpose()?.unzip();
+        let timeout = timeout_ms.map(Duration::from_millis).or(on_end.is_none().then_some(self.restrictions.timeout));
+        let (is_long, call) = (body.len() > LONGEST_DECODED_INLINE, Call { codec, body, priority, timeout, on_end });
+        // As a `Reply` at once, so that a disconnect cancels the job wherever it has got to.
+        let submit = move |engine: &Arc<Engine>| Ok(Reply(admit(call, engine).map_err(about_the_body)?));
+        let reply = match is_long {
+            true => {
+                off_thread({
+                    let engine = engine.clone();
+                    move || submit(&engine)
+                })
+                .await?
+            }
+            false => submit(engine)?,
+        };
+        let Some(reservation) = reservation else {
+            let output = reply.await.map_err(|error| Problem::of(&error))?;
+            let content_type = (header::CONTENT_TYPE, HeaderValue::from_static(media_type(codec)));
+            return Ok(HttpResponse::Ok().insert_header(content_type).body(output));
+        };
+        reservation.attach(&reply.0);
+        reply.detach();
+        let base = request.path().rsplit_once('/').map_or("", |(base, _)| base);
+        let mut response = results::accepted(&reservation.id, &format!("{base}/results/{}", reservation.id));
+        response
+            .headers_mut()
+            .insert(header::HeaderName::from_static("preference-applied"), HeaderValue::from_static("respond-async"));
+        Ok(response)
+    }
+
+    async fn frames(&self, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
+        refuse_forms_from_other_sites(request)?;
+        let (body, engine, scope) =
+            (self.read_body(request, payload).await?, self.engine().clone(), self.scope.of(request));
+        let restrictions = Restrictions { may_use_keys: scope.is_ok(), ..self.restrictions.clone() };
+        let peer = Peer { scope: scope.ok().flatten(), restrictions: Some(restrictions), ..Peer::new() };
+        let is_long = body.len() > LONGEST_DECODED_INLINE;
+        let submit = move || {
+            let admit = |frame: Frame| {
+                let (sender, reply) = oneshot::channel();
+                frame.sent_by(&peer).admit(engine.clone(), Some(sender));
+                reply
+            };
+            Ok(split(body, &engine).map_err(|error| engine.count_refusal(error))?.into_iter().map(admit).collect())
+        };
+        let replies: Vec<_> = if is_long { off_thread(submit).await } else { submit() }?;
+        let (mut answer, mut none_started) = (BytesMut::new(), true);
+        for reply in replies {
+            let frame = reply.await.map_err(|_| Error::WorkerLost)?;
+            let is_refusal = || matches!(frame.decode(), Ok(Envelope::Error { failure, .. }) if !failure.started);
+            none_started = none_started && frame.as_bytes().len() <= LONGEST_DECODED_INLINE && is_refusal();
+            answer.extend_from_slice(frame.as_bytes());
+        }
+        if none_started {
+            nothing_happened(request);
+        }
+        Ok(HttpResponse::Ok().content_type(FRAMES).body(answer))
+    }
+}
+
+fn id(request: &HttpRequest) -> &str {
+    request.match_info().query("id")
+}
+
+fn free_key(request: &HttpRequest, problem: &Problem) {
+    if !problem.failure.started {
+        nothing_happened(request);
+    }
+}
+
+/// A bare body is no frame, though its error has the same code.
+fn about_the_body(error: Error) -> Problem {
+    let mut problem = Problem::of(&error);
+    if let Error::BadFrame { cause } = error {
+        problem.failure.message = cause;
+    }
+    problem
+}
+
+/// All of the frames, so that none runs if the body breaks off.
+fn split(body: Bytes, engine: &Engine) -> Result<Vec<Frame>, Error> {
+    let (mut rest, mut codec) = (BytesMut::from(body), FrameCodec::new(engine.settings.frames));
+    let frames = std::iter::from_fn(|| codec.decode_eof(&mut rest).transpose()).take(MOST_FRAMES + 1);
+    match frames.collect::<Result<Vec<_>, _>>() {
+        Ok(frames) if frames.is_empty() => Err(Error::BadFrame { cause: "the body is empty".to_owned() }),
+        Ok(frames) if frames.len() > MOST_FRAMES => {
+            Err(Error::TooLarge { cause: format!("over {MOST_FRAMES} frames") })
+        }
+        Ok(frames) => Ok(frames),
+        Err(StreamError::Frame(error)) => Err(error),
+        Err(StreamError::Io(_)) => unreachable!("cutting a buffer does no I/O"),
+    }
+}
+
+pub(super) fn media_type(codec: Codec) -> &'static str {
+    match codec {
+        Codec::Json => "application/json",
+        Codec::Cbor => "application/cbor",
+    }
+}
+
+/// What clients send when they are not told a type, and any page can send without the server's leave.
+fn has_default_type(request: &HttpRequest) -> bool {
+    let defaults = ["", "text/plain", "application/x-www-form-urlencoded", "multipart/form-data"];
+    defaults.iter().any(|default| request.content_type().eq_ignore_ascii_case(default))
+}
+
+fn refuse_forms_from_other_sites(request: &HttpRequest) -> Result<(), Problem> {
+    match has_default_type(request) && is_cross_site(request) {
+        true => Err(Problem::forbidden("a request from another site must name its Content-Type")),
+        false => Ok(()),
+    }
+}
+
+fn codec_of(request: &HttpRequest) -> Result<Codec, Problem> {
+    let subtype = request.content_type().rsplit(['/', '+']).next().unwrap_or_default();
+    match subtype {
+        _ if subtype.eq_ignore_ascii_case("json") => Ok(Codec::Json),
+        _ if subtype.eq_ignore_ascii_case("cbor") => Ok(Codec::Cbor),
+        _ if has_default_type(request) && !subtype.eq_ignore_ascii_case("form-data") => {
+            refuse_forms_from_other_sites(request).map(|()| Codec::Json)
+        }
+        _ => Err(body::unsupported("Content-Type must be application/json or application/cbor")),
+    }
+}
+
+fn to_utf8(request: &HttpRequest, body: Bytes) -> Result<Bytes, Problem> {
+    let charset = request.encoding().map_err(|_| body::unsupported("the Content-Type's charset is unknown"))?;
+    match charset.decode(&body) {
+        (_, charset, true) => Err(Problem::bad_request(format!("the body is not valid {}", charset.name()))),
+        (Cow::Borrowed(text), ..) => Ok(body.slice_ref(text.trim_ascii_end().as_bytes())),
+        (Cow::Owned(text), ..) => Ok(text.into()),
+    }
+}
+
+fn prefers_async(request: &HttpRequest) -> bool {
+    let preferences =
+        request.headers().get_all("prefer").flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    let mut names = preferences.filter_map(|preference| preference.split(|byte| b";=".contains(byte)).next());
+    names.any(|name| name.trim_ascii().eq_ignore_ascii_case(b"respond-async"))
+}
+
+impl<S> Clone for JobEndpoint<S> {
+    fn clone(&self) -> Self {
+        let JobEndpoint { pool, scope, restrictions, max_body_bytes } = self;
+        JobEndpoint {
+            pool: pool.clone(),
+            scope: scope.clone(),
+            restrictions: restrictions.clone(),
+            max_body_bytes: *max_body_bytes,
+        }
+    }
+}
+
+impl<S> Debug for JobEndpoint<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JobEndpoint").field("pool", &self.pool).field("scope", &self.scope).finish_non_exhaustive()
+    }
+}

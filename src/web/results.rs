@@ -1,0 +1,98 @@
+//! Jobs that are answered with 202. Each is a key in the ledger, which bounds and expires it.
+
+use std::sync::Arc;
+
+use actix_web::HttpResponse;
+use actix_web::http::{StatusCode, header};
+use bytes::Bytes;
+use serde_json::json;
+
+use super::endpoint::media_type;
+use super::problem::Problem;
+use super::random_id;
+use super::response::Response;
+use crate::engine::{Departure, Engine, Lease, Leasing, OnEnd};
+use crate::error::Outcome;
+use crate::ledger::{Fingerprint, Found, KeyDigest, KeyedCaller};
+use crate::queue::Place;
+use crate::wire::Codec;
+use crate::{Error, JobHandle, clock};
+
+fn key_of(id: &str) -> KeyDigest {
+    KeyDigest::of(id.as_bytes()).apart("result")
+}
+
+/// A place for the result of a job that is about to be submitted.
+pub(super) struct Reservation {
+    pub(super) id: String,
+    owner: KeyedCaller,
+}
+
+/// Holds the key until the job ends. Dropped before that, the job was refused.
+struct Unanswered(Option<Lease>);
+
+impl Unanswered {
+    fn settle(mut self, response: &Response) {
+        self.0.take().into_iter().for_each(|lease| lease.settle(response.to_envelope()));
+    }
+}
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Lease::release);
+    }
+}
+
+impl Reservation {
+    pub(super) fn new(engine: &Arc<Engine>, codec: Codec) -> Result<(Reservation, OnEnd), Error> {
+        let id = random_id();
+        let Leasing::Granted(lease) = engine.lease(key_of(&id), Fingerprint(0))? else {
+            unreachable!("ids never repeat")
+        };
+        let (owner, unanswered) = (lease.id, Unanswered(Some(lease)));
+        let on_end = move |outcome: Outcome<Bytes, String>| {
+            let response = match outcome {
+                Ok(body) => Response::new(StatusCode::OK, media_type(codec), body),
+                Err(error) => Problem::of(&error).to_response(),
+            };
+            unanswered.settle(&response);
+        };
+        Ok((Reservation { id, owner }, Box::new(on_end)))
+    }
+
+    /// Lets the job be cancelled by its id.
+    pub(super) fn attach(&self, handle: &JobHandle<Bytes, String>) {
+        if let Some(Place::Job(ticket)) = handle.place {
+            handle.engine().keys.set_ticket(self.owner, ticket);
+        }
+    }
+}
+
+pub(super) fn accepted(id: &str, location: &str) -> HttpResponse {
+    let headers = [(header::LOCATION, location), (header::RETRY_AFTER, "1")];
+    let mut response = HttpResponse::Accepted();
+    headers.into_iter().for_each(|header| _ = response.insert_header(header));
+    response.json(json!({ "id": id, "location": location }))
+}
+
+fn find(engine: &Engine, id: &str) -> Result<Found, Problem> {
+    let unknown =
+        || Problem::new(StatusCode::NOT_FOUND, "unknown_result", "no job has this id, or its result has expired");
+    engine.keys.look_up(key_of(id), clock::now()).ok_or_else(unknown)
+}
+
+pub(super) fn get(engine: &Engine, id: &str, location: &str) -> Result<HttpResponse, Problem> {
+    let gone =
+        || Problem::new(StatusCode::GONE, "result_gone", "the job ended, but its result has made room for newer ones");
+    match find(engine, id)? {
+        Found::InFlight(_) => Ok(accepted(id, location)),
+        Found::Settled(envelope) => Ok(Response::from_envelope(&envelope.ok_or_else(|| gone().started())?)?.into()),
+    }
+}
+
+pub(super) fn cancel(engine: &Engine, id: &str) -> Result<HttpResponse, Problem> {
+    if let Found::InFlight(ticket) = find(engine, id)? {
+        engine.leave(Place::Job(ticket), Departure::Cancelled);
+    }
+    Ok(HttpResponse::NoContent().finish())
+}
