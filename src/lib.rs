@@ -99,8 +99,11 @@ pub use crate::submit::{Refused, Submit};
 pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, RunningJob, Tree, WorkerNode};
 
 /// Runs the manual's samples as tests.
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "web"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/web.md")]
+#[doc = include_str!("../docs/endpoint.md")]
+#[doc = include_str!("../docs/dashboard.md")]
 #[doc = include_str!("../docs/jobs.md")]
 #[doc = include_str!("../docs/async.md")]
 #[doc = include_str!("../docs/batches.md")]

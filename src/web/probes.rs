@@ -25,10 +25,10 @@ pub fn metrics(registry: &Registry, access: Access) -> Route {
     })
 }
 
-/// A GET route that answers 503 if only a restart can help: every worker is stuck, or the pool has
-/// closed. It tells anyone the pool's [`Health`] in one word.
+/// A GET route that answers 503 once the pool has closed. It tells anyone the pool's [`Health`] in
+/// one word. Workers that seem stuck pass, since their jobs may only be long, and a restart would lose them.
 pub fn liveness<S>(pool: &Pool<S>) -> Route {
-    probe(pool, |health| !matches!(health, Health::Stuck | Health::Closed))
+    probe(pool, |health| *health != Health::Closed)
 }
 
 /// A GET route that answers 503 while jobs should go elsewhere: the pool is closing, has no worker,

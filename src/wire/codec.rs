@@ -6,6 +6,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::exact::Exact;
 use super::{bad_frame, cbor};
 use crate::Error;
 
@@ -36,7 +37,11 @@ impl Codec {
     pub(super) fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, String> {
         match self {
             Codec::Cbor => cbor::decode(bytes),
-            Codec::Json => serde_json::from_slice(bytes).map_err(|error| error.to_string()),
+            // serde_json refuses `5.0` for an integer, which Python writes. `Exact` takes that, but
+            // not the integer keys and 128-bit numbers that serde_json does.
+            Codec::Json => serde_json::from_slice(bytes).or_else(|error| {
+                serde_json::from_slice(bytes).map(|Exact(value)| value).map_err(|_| error.to_string())
+            }),
         }
     }
 

@@ -86,6 +86,8 @@ fn bodies_work_as_real_clients_send_them() {
     for (header, body) in requests {
         assert_eq!(server.post("/jobs/echo", &[header], body).text(), "\"é\"", "{header:?}");
     }
+    let whole_floats = charge(Account::open(), 5).replace("\"cents\":5", "\"cents\":5.0e0");
+    assert_eq!(server.post("/jobs/charge", &[JSON], whole_floats).ok(), "1");
     let chunked =
         server.begin_post("/jobs/echo", &[JSON, ("transfer-encoding", "chunked")], "2\r\n[1\r\n3\r\n,2]\r\n0\r\n\r\n");
     assert!(std::io::read_to_string(chunked).unwrap().ends_with("\r\n\r\n[1,2]"));

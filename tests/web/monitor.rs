@@ -88,7 +88,7 @@ fn it_answers_with_every_worker_stuck_and_shows_no_payload_or_key() {
     let _jobs: Vec<_> = (0..14).map(|number| pool.send(submit(number))).collect();
     until(|| stats(&pool).stuck == 1);
 
-    assert_eq!((probes(), server.get("/ready").text().as_str()), ([503, 503], r#"{"status":"stuck"}"#));
+    assert_eq!((probes(), server.get("/ready").text().as_str()), ([200, 503], r#"{"status":"stuck"}"#));
     let scrape = server.get("/metrics").ok();
     assert!(
         scrape.contains("waiting_jobs{pool=\"default\"} 8") && scrape.contains("\"queue_full\",pool=\"default\"} 5")
