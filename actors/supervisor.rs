@@ -16,6 +16,7 @@ use crate::clock::{self, Time};
 use crate::engine::{Engine, SharedTask};
 use crate::history::Severity;
 use crate::queue::{Duty, Phase, Queue};
+use crate::settings::Site;
 use crate::{ActorNode, ActorState, CloseReport, LastFailure, RunningJob, Stats, Tree, WorkerNode};
 
 /// How long a close waits for jobs that it has told to stop.
@@ -36,6 +37,8 @@ pub struct Supervisor {
     started: Option<oneshot::Sender<Result<(), String>>>,
     end_of_grace: Time,
     stopped_at: Option<Time>,
+    /// The jobs that still ran a moment after that.
+    outlasted: Option<Vec<RunningJob>>,
     report: Option<oneshot::Sender<CloseReport>>,
 }
 
@@ -61,6 +64,7 @@ impl Supervisor {
             started: Some(started),
             end_of_grace: Time::NEVER,
             stopped_at: None,
+            outlasted: None,
             report: Some(report),
         }
     }
@@ -97,11 +101,18 @@ impl Supervisor {
             let seats = queue.crew().seats().iter().enumerate().filter(|(_, seat)| seat.is_occupied());
             seats.map(|(id, seat)| RunningJob::all_in(id, seat, now).collect()).collect()
         });
-        let linger = if workers_left > by_worker.len() { LINGER_FOR_THREADS } else { LINGER_FOR_JOBS };
-        let still_running = by_worker.concat();
+        // A job in a process is about to be killed, and its worker will end after all.
+        let any_will_end = workers_left > by_worker.len() || self.engine.settings.queue.site != Site::Threads;
+        let linger = if any_will_end { LINGER_FOR_THREADS } else { LINGER_FOR_JOBS };
+        if workers_left > 0 && now < stopped_at.after(LINGER_FOR_JOBS) {
+            return stopped_at.after(LINGER_FOR_JOBS);
+        }
+        let outlasted = self.outlasted.get_or_insert_with(|| by_worker.concat());
         if workers_left > 0 && now < stopped_at.after(linger) {
             return stopped_at.after(linger);
         }
+        let still_running =
+            if self.engine.settings.queue.site == Site::Processes { outlasted.clone() } else { by_worker.concat() };
         if let Some(report) = self.report.take() {
             if workers_left > 0 {
                 tracing::warn!(

@@ -21,6 +21,7 @@ use super::supervisor::{News, WorkerReport};
 use crate::contain::{contain, discard};
 use crate::engine::{Bell, Engine, SharedTask, Turn, here};
 use crate::queue::{Look, Next, Numbered};
+use crate::settings::Site;
 use crate::spin::{BEFORE_SLEEP, spin};
 use crate::{clock, family};
 
@@ -30,7 +31,9 @@ const GATHER: Duration = Duration::from_nanos(1500);
 /// How long a job can wait for a standby, before the operating system's timer slack.
 const NAP: Duration = Duration::from_micros(150);
 
-pub(crate) type StateFactory = Arc<dyn Fn(&LocalRuntime) -> Result<Box<dyn Any>, String> + Send + Sync>;
+/// Builds the state of the worker in a seat. If its jobs run elsewhere, that is its link to there.
+pub(crate) type StateFactory =
+    Arc<dyn Fn(&Arc<Engine>, usize, &LocalRuntime) -> Result<Box<dyn Any>, String> + Send + Sync>;
 
 /// A worker's own runtime, which is not made until an async job or factory needs it.
 #[derive(Default)]
@@ -93,7 +96,8 @@ impl Assignment {
     }
 
     fn live(&self, mailbox: AddressReceiver<Worker>, runtime: &Rc<LocalRuntime>) {
-        let built = contain(|| (self.factory)(runtime)).unwrap_or_else(|panic| Err(format!("panicked: {panic}")));
+        let built = contain(|| (self.factory)(&self.engine, self.seat, runtime))
+            .unwrap_or_else(|panic| Err(format!("panicked: {panic}")));
         if self.start_is_decided.swap(true, Ordering::AcqRel) {
             return discard(built);
         }
@@ -246,8 +250,12 @@ impl ActorFuture<Worker> for Pull {
         self: Pin<&mut Self>,
         worker: &mut Worker,
         ctx: &mut Context<Worker>,
-        _: &mut task::Context<'_>,
+        cx: &mut task::Context<'_>,
     ) -> Poll<()> {
+        #[cfg(unix)]
+        if let Some(link) = worker.state.as_mut().and_then(|state| state.downcast_mut::<crate::link::Link>()) {
+            return link.poll(cx).map(|()| ctx.stop());
+        }
         worker.pull().map(|()| ctx.stop())
     }
 }
@@ -263,6 +271,9 @@ impl Handler<Stop> for Worker {
     type Result = ();
 
     fn handle(&mut self, _: Stop, ctx: &mut Context<Self>) {
-        ctx.stop();
+        // A link has jobs to see the end of, and then stops by itself.
+        if self.engine.settings.queue.site == Site::Threads {
+            ctx.stop();
+        }
     }
 }

@@ -6,6 +6,7 @@
 //! ```
 
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{process, thread};
@@ -14,7 +15,7 @@ use actix_web::{App, HttpServer};
 use actix_workpool::prometheus::Registry;
 use actix_workpool::web::{Access, JobEndpoint, KeyScope, Monitor, liveness, metrics, readiness};
 use actix_workpool::wire::JobRegistry;
-use actix_workpool::{Job, JobContext, Pool};
+use actix_workpool::{Job, JobContext, Listen, Pool, Processes, serve_if_worker};
 use ciborium::Value;
 use clap::Parser;
 use serde::{Deserialize, Serialize};
@@ -29,7 +30,7 @@ macro_rules! job {
 
             fn run(self, _: &mut (), $cx: &JobContext) -> Result<$output, Infallible> {
                 let $this = self;
-                Ok($body)
+                $body
             }
         }
     };
@@ -38,7 +39,7 @@ macro_rules! job {
 /// Gives back any value.
 #[derive(Serialize, Deserialize)]
 struct Echo(Value);
-job!(Echo -> Value, |Echo(value), _| value);
+job!(Echo -> Value, |Echo(value), _| Ok(value));
 
 /// Sleeps until the time is up or it is cancelled, and gives back its value.
 #[derive(Serialize, Deserialize)]
@@ -50,35 +51,48 @@ job!(Sleep -> Sleep, |sleep, cx| {
     while let Some(left) = Duration::from_millis(sleep.ms).checked_sub(began.elapsed()).filter(|_| !cx.is_cancelled()) {
         thread::sleep(left.min(Duration::from_millis(10)));
     }
-    sleep
+    Ok(sleep)
 });
 
-/// Gives the next number, from 1. Like those below, it takes any value.
+/// Gives the next number of its process, from 1. Like those below, it takes any value.
 #[derive(Serialize, Deserialize)]
 struct Count(Value);
 job!(Count -> u64, |_, _| {
     static COUNTED: AtomicU64 = AtomicU64::new(0);
-    COUNTED.fetch_add(1, Ordering::Relaxed) + 1
+    Ok(COUNTED.fetch_add(1, Ordering::Relaxed) + 1)
 });
 
 #[derive(Serialize, Deserialize)]
 struct Pid(Value);
-job!(Pid -> u32, |_, _| process::id());
+job!(Pid -> u32, |_, _| Ok(process::id()));
 
 /// Panics, with its value as the message if that is text.
 #[derive(Serialize, Deserialize)]
 struct Panic(Value);
-impl Job for Panic {
-    type State = ();
-    type Output = ();
-    type Error = Infallible;
+job!(Panic -> (), |Panic(value), _| panic!("{}", value.as_text().unwrap_or("a client asked for a panic")));
 
-    fn run(self, _: &mut (), _: &JobContext) -> Result<(), Infallible> {
-        panic!("{}", self.0.as_text().unwrap_or("a client asked for a panic"))
-    }
+/// Only a worker process can survive this one, or the next.
+#[derive(Serialize, Deserialize)]
+struct Abort(Value);
+job!(Abort -> (), |_, _| process::abort());
+
+/// Never returns.
+#[derive(Serialize, Deserialize)]
+struct Spin(Value);
+job!(Spin -> (), |_, _| loop { std::hint::spin_loop() });
+
+fn jobs(in_processes: bool) -> JobRegistry {
+    let jobs = JobRegistry::new()
+        .register::<Echo>("echo")
+        .register::<Sleep>("sleep")
+        .register::<Count>("count")
+        .register::<Pid>("pid")
+        .register::<Panic>("panic");
+    if in_processes { jobs.register::<Abort>("abort").register::<Spin>("spin") } else { jobs }
 }
 
 #[derive(Parser)]
+#[command(about = "Serves a few jobs over HTTP, with a dashboard")]
 struct Arguments {
     /// The port on 127.0.0.1, or 0 for any that is free.
     #[arg(long, default_value_t = 8080)]
@@ -89,22 +103,27 @@ struct Arguments {
     /// How many jobs may wait.
     #[arg(long, default_value_t = 10_000)]
     queue: usize,
+    /// Runs the jobs in worker processes, and adds the jobs `abort` and `spin`.
+    #[arg(long)]
+    processes: bool,
+    /// Lets other processes attach at this Unix socket. The join token is printed.
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
 }
 
 #[actix_web::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    serve_if_worker(jobs(true), || Ok::<_, Infallible>(()));
     let (arguments, registry) = (Arguments::parse(), Registry::new());
-    let jobs = JobRegistry::new()
-        .register::<Echo>("echo")
-        .register::<Sleep>("sleep")
-        .register::<Count>("count")
-        .register::<Pid>("pid")
-        .register::<Panic>("panic");
-    let mut builder = Pool::builder().name("jobs").jobs(jobs).queue_capacity(arguments.queue).metrics(&registry);
+    let mut builder =
+        Pool::builder().name("jobs").jobs(jobs(arguments.processes)).queue_capacity(arguments.queue).metrics(&registry);
     if let Some(workers) = arguments.workers {
         builder = builder.workers(workers);
     }
-    let pool = builder.start().await?;
+    if let Some(path) = &arguments.socket {
+        builder = builder.listen(Listen::at(path));
+    }
+    let pool = if arguments.processes { builder.start_processes(Processes::new()) } else { builder.start() }.await?;
 
     let shared = pool.clone();
     let server = HttpServer::new(move || {
@@ -121,6 +140,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     .bind(("127.0.0.1", arguments.port))?;
 
     println!("Listening on http://{}, with the dashboard at /pool/", server.addrs()[0]);
+    pool.join_token().inspect(|token| println!("The join token is {token}"));
     server.run().await?;
     let report = pool.close(Duration::from_secs(10)).await;
     println!("Closed: {} jobs finished, {} still running.", report.stats.finished, report.still_running.len());

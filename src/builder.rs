@@ -20,14 +20,22 @@ use crate::{AdaptiveLimit, Autoscale, JobEvent, Overflow, Pending, Pool, RateLim
 /// A pool's settings, from [`Pool::builder`]. They are checked when the pool starts.
 #[must_use = "a builder does nothing until it is started"]
 pub struct Builder<S: 'static = ()> {
-    settings: Settings,
-    jobs: JobRegistry<S>,
+    pub(crate) settings: Settings,
+    pub(crate) jobs: JobRegistry<S>,
     metrics: Option<prometheus::Registry>,
+    #[cfg(unix)]
+    pub(crate) listen: Option<crate::Listen>,
 }
 
 impl<S> Default for Builder<S> {
     fn default() -> Self {
-        Builder { settings: Settings::default(), jobs: JobRegistry::new(), metrics: None }
+        Builder {
+            settings: Settings::default(),
+            jobs: JobRegistry::new(),
+            metrics: None,
+            #[cfg(unix)]
+            listen: None,
+        }
     }
 }
 
@@ -218,7 +226,7 @@ impl<S> Builder<S> {
         self
     }
 
-    /// The jobs that frames may name. Default: none.
+    /// The jobs that frames and HTTP requests may name, and that can cross to another process. Default: none.
     pub fn jobs(mut self, registry: JobRegistry<S>) -> Self {
         self.jobs = registry;
         self
@@ -293,8 +301,10 @@ impl<S> Builder<S> {
         self,
         factory: impl Fn(&LocalRuntime) -> Result<S, String> + Send + Sync + 'static,
     ) -> Pending<Result<Pool<S>, StartError>> {
-        let factory: StateFactory =
-            Arc::new(move |runtime| factory(runtime).map(|state| Box::new(state) as Box<dyn Any>));
+        self.start_crew(Arc::new(move |_, _, runtime| factory(runtime).map(|state| Box::new(state) as Box<dyn Any>)))
+    }
+
+    pub(crate) fn start_crew(self, factory: StateFactory) -> Pending<Result<Pool<S>, StartError>> {
         let launched = self.launch(factory);
         Pending::new(async { launched?.await })
     }
@@ -306,9 +316,11 @@ impl<S> Builder<S> {
         if self.settings.queue_capacity_is_auto {
             self.settings.queue.jobs = self.settings.max_workers().pow(2);
         }
-        let engine = Engine::new(self.settings, self.jobs.into_registered());
+        let engine = Engine::new(self.settings, self.jobs.jobs);
         let metrics = self.metrics.map(|registry| Registration::new(registry, &engine)).transpose()?;
         let while_open = (metrics, NameInUse::new(&engine.settings.name));
+        #[cfg(unix)]
+        let while_open = (self.listen.map(|listen| listen.start(&engine)).transpose()?, while_open);
         let starting = PoolSystem::start(engine.clone(), factory, while_open)?;
         Ok(Pending::new(async { Ok(Pool::new(engine, starting.await?)) }))
     }

@@ -1,10 +1,9 @@
 //! Why a submission did not give its output.
 
 use std::convert::Infallible;
-use std::fmt::{self, Display};
 use std::time::Duration;
 
-use serde::Serialize;
+use crate::Failure;
 
 /// The one outcome of a submission.
 pub(crate) type Outcome<T, E> = Result<T, Error<E>>;
@@ -20,6 +19,13 @@ pub enum Error<E = Infallible> {
     /// runs it again. See [`Submit::release_key_on_failure`](crate::Submit::release_key_on_failure).
     #[error("the job that this one joined failed: {0}")]
     JoinedJobFailed(Box<Failure>),
+    /// `failed`: the job returned its own error in another process, and only the text has crossed.
+    /// See [`JobRegistry::register_with_error`](crate::wire::JobRegistry::register_with_error).
+    #[error("{message}")]
+    FailedElsewhere {
+        /// The error's text.
+        message: String,
+    },
     /// `panicked`: the job panicked, and its worker restarts with fresh state.
     #[error("the job panicked: {message}")]
     Panicked {
@@ -27,8 +33,11 @@ pub enum Error<E = Infallible> {
         message: String,
     },
     /// `worker_lost`: the worker died while it ran the job.
-    #[error("the worker died while it ran the job")]
-    WorkerLost,
+    #[error("the worker died while it ran the job: {cause}")]
+    WorkerLost {
+        /// For a process, its signal or exit code.
+        cause: String,
+    },
     /// `queue_full`: the queue had no room.
     #[error("the queue is full")]
     QueueFull {
@@ -105,6 +114,12 @@ pub enum Error<E = Infallible> {
         /// The name in the frame, shortened if it is very long.
         name: String,
     },
+    /// `unknown_job`: the pool's jobs run in another process, and this one's type is not registered.
+    #[error("{name} cannot cross to another process: only the types given to Builder::jobs can, and no closure")]
+    Unregistered {
+        /// The job's type name.
+        name: &'static str,
+    },
     /// `bad_frame`: a frame is malformed, or its payload does not fit the job.
     #[error("bad frame: {cause}")]
     BadFrame {
@@ -153,7 +168,8 @@ impl<E> Error<E> {
             Error::Failed(_)
             | Error::JoinedJobFailed(_)
             | Error::Panicked { .. }
-            | Error::WorkerLost
+            | Error::FailedElsewhere { .. }
+            | Error::WorkerLost { .. }
             | Error::TooDeep { .. }
             | Error::KeySpent(_)
             | Error::BadOutput { .. } => true,
@@ -165,6 +181,7 @@ impl<E> Error<E> {
             | Error::LedgerFull
             | Error::BadKey { .. }
             | Error::UnknownJob { .. }
+            | Error::Unregistered { .. }
             | Error::BadFrame { .. }
             | Error::DuplicateId
             | Error::TooLarge { .. } => false,
@@ -177,7 +194,9 @@ impl<E> Error<E> {
             Error::Failed(error) => Error::Failed(convert(error)),
             Error::JoinedJobFailed(failure) => Error::JoinedJobFailed(failure),
             Error::Panicked { message } => Error::Panicked { message },
-            Error::WorkerLost => Error::WorkerLost,
+            Error::FailedElsewhere { message } => Error::FailedElsewhere { message },
+            Error::WorkerLost { cause } => Error::WorkerLost { cause },
+            Error::Unregistered { name } => Error::Unregistered { name },
             Error::QueueFull { retry_after } => Error::QueueFull { retry_after },
             Error::Evicted { retry_after } => Error::Evicted { retry_after },
             Error::Timeout { started } => Error::Timeout { started },
@@ -209,6 +228,8 @@ impl<E> Error<E> {
             &Error::Evicted { retry_after } => Some(Error::Evicted { retry_after }),
             Error::Unavailable { cause } => Some(Error::Unavailable { cause: cause.clone() }),
             &Error::NoSuchWorker { worker } => Some(Error::NoSuchWorker { worker }),
+            Error::TooLarge { cause } => Some(Error::TooLarge { cause: cause.clone() }),
+            Error::BadFrame { cause } => Some(Error::BadFrame { cause: cause.clone() }),
             _ => None,
         }
     }
@@ -219,9 +240,9 @@ impl<E> Error<E> {
 
     pub(crate) fn kind(&self) -> Code {
         match self {
-            Error::Failed(_) | Error::JoinedJobFailed(_) => Code::Failed,
+            Error::Failed(_) | Error::JoinedJobFailed(_) | Error::FailedElsewhere { .. } => Code::Failed,
             Error::Panicked { .. } => Code::Panicked,
-            Error::WorkerLost => Code::WorkerLost,
+            Error::WorkerLost { .. } => Code::WorkerLost,
             Error::QueueFull { .. } => Code::QueueFull,
             Error::Evicted { .. } => Code::Evicted,
             Error::Timeout { .. } => Code::Timeout,
@@ -235,7 +256,7 @@ impl<E> Error<E> {
             Error::KeySpent(_) => Code::KeySpent,
             Error::LedgerFull => Code::LedgerFull,
             Error::BadKey { .. } => Code::BadKey,
-            Error::UnknownJob { .. } => Code::UnknownJob,
+            Error::UnknownJob { .. } | Error::Unregistered { .. } => Code::UnknownJob,
             Error::BadFrame { .. } => Code::BadFrame,
             Error::DuplicateId => Code::DuplicateId,
             Error::TooLarge { .. } => Code::TooLarge,
@@ -300,51 +321,3 @@ codes! {
     TooLarge => "too_large",
     BadOutput => "bad_output",
 }
-
-/// An [`Error`] as it is stored in the ledger or sent in a frame.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Failure {
-    /// See [`Error::code`].
-    pub code: String,
-    /// The error's text.
-    pub message: String,
-    /// See [`Error::started`].
-    pub started: bool,
-}
-
-impl<E: Display> From<&Error<E>> for Failure {
-    fn from(error: &Error<E>) -> Self {
-        Failure {
-            code: error.code().to_owned(),
-            message: crate::contain::contain(|| error.to_string())
-                .unwrap_or_else(|panic| format!("the error's Display panicked: {panic}")),
-            started: error.started(),
-        }
-    }
-}
-
-impl Failure {
-    /// For a client that is not trusted: without the text of a panic, a state factory's error or
-    /// a recorded failure.
-    pub(crate) fn for_clients<E: Display>(error: &Error<E>) -> Failure {
-        let message = match error {
-            Error::Panicked { .. } => "the job panicked".to_owned(),
-            Error::Unavailable { .. } => "no worker can start".to_owned(),
-            Error::BadOutput { .. } => "the job ran, but its output cannot be sent".to_owned(),
-            Error::JoinedJobFailed(first) | Error::KeySpent(Some(first)) => {
-                format!("the idempotency key's job already ran, and ended in {}", first.code)
-            }
-            _ => return error.into(),
-        };
-        Failure { code: error.code().to_owned(), message, started: error.started() }
-    }
-}
-
-impl Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.code, self.message)
-    }
-}
-
-impl std::error::Error for Failure {}

@@ -125,7 +125,7 @@ impl<S> JobContext<S> {
 
     /// The id of the worker that runs the job, as in the [`Tree`](crate::Tree).
     pub fn worker_id(&self) -> usize {
-        self.worker
+        self.task.worker_at_origin().unwrap_or(self.worker)
     }
 }
 

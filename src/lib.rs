@@ -29,7 +29,7 @@
 
 #![warn(unreachable_pub)]
 // Some of the core is there for the optional features alone.
-#![cfg_attr(not(feature = "web"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(all(unix, feature = "web")), allow(dead_code, unused_imports))]
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -45,6 +45,7 @@ mod dump;
 mod engine;
 mod error;
 mod event;
+mod failure;
 mod family;
 mod handle;
 mod histogram;
@@ -53,6 +54,8 @@ mod hook;
 mod job;
 mod job_set;
 mod ledger;
+#[cfg(unix)]
+mod link;
 mod map;
 pub mod messages;
 mod metrics;
@@ -62,6 +65,7 @@ mod policy;
 mod pool;
 mod prefetch;
 mod queue;
+mod secret;
 mod settings;
 mod spin;
 mod stats;
@@ -82,13 +86,16 @@ pub use crate::batch::PressWorkers;
 pub use crate::builder::{Builder, StartError};
 pub use crate::control::ControlError;
 pub use crate::dump::{Dump, NestedJob, WaitReason, WaitingJob, WorkerDump};
-pub use crate::error::{Error, Failure};
+pub use crate::error::Error;
 pub use crate::event::{DetachedOutput, Event, Events, JobId, WorkerExit};
+pub use crate::failure::Failure;
 pub use crate::family::Child;
 pub use crate::handle::{JobHandle, Reply};
 pub use crate::hook::{JobEvent, JobStage};
 pub use crate::job::{Job, JobContext, JobFn, job_fn};
 pub use crate::job_set::{JobSet, SetWait, WaitError, WaitTimeout};
+#[cfg(unix)]
+pub use crate::link::{Listen, Processes, serve_if_worker};
 pub use crate::map::{ItemError, Map, MapStream, Progress};
 pub use crate::pending::Pending;
 pub use crate::policy::{AdaptiveLimit, Autoscale, RateLimit, Retry};
@@ -96,7 +103,7 @@ pub use crate::pool::{DrainTimeout, Pool};
 pub use crate::settings::Overflow;
 pub use crate::stats::{Health, LedgerStats, Stats, Timing};
 pub use crate::submit::{Refused, Submit};
-pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, RunningJob, Tree, WorkerNode};
+pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, ProcessNode, RunningJob, Tree, WorkerNode};
 
 /// Runs the manual's samples as tests.
 #[cfg(all(doctest, feature = "web"))]

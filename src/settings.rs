@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use crate::hook::Hook;
+use crate::secret::Token;
 use crate::wire::Limits;
 use crate::{AdaptiveLimit, Autoscale, RateLimit, StartError, WorkerNode};
 
@@ -34,6 +35,15 @@ pub enum Overflow {
     DropLowestPriority,
 }
 
+/// Where a pool's jobs run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Site {
+    Threads,
+    Processes,
+    /// In another pool, which this one is attached to.
+    Attached,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) name: String,
@@ -52,6 +62,8 @@ pub(crate) struct Settings {
     pub(crate) rate_limit: Option<RateLimit>,
     pub(crate) balancer: Option<Balancer>,
     pub(crate) hook: Option<Hook>,
+    /// The token that another process must give to attach, if the pool listens.
+    pub(crate) join_token: Option<Token>,
     pub(crate) aging: Option<Duration>,
     pub(crate) queue_capacity_is_auto: bool,
     pub(crate) recycle_after: Option<u64>,
@@ -72,6 +84,7 @@ pub(crate) struct QueueSettings {
     pub(crate) async_jobs_per_worker: usize,
     pub(crate) high_threshold: usize,
     pub(crate) slow_nanos: u64,
+    pub(crate) site: Site,
 }
 
 type Choose = dyn Fn(&[WorkerNode]) -> Option<usize> + Send + Sync;
@@ -110,6 +123,7 @@ impl Default for Settings {
             rate_limit: None,
             balancer: None,
             hook: None,
+            join_token: None,
             aging: None,
             queue_capacity_is_auto: false,
             recycle_after: None,
@@ -123,6 +137,7 @@ impl Default for Settings {
                 async_jobs_per_worker: 256,
                 high_threshold: usize::MAX,
                 slow_nanos: 1_000_000_000,
+                site: Site::Threads,
             },
             ledger: LedgerBounds {
                 ttl: Duration::from_secs(3600),

@@ -10,8 +10,9 @@ use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
+use crate::clock::Time;
 use crate::ledger::{Fingerprint, KeyDigest};
-use crate::wire::{Id, stored};
+use crate::wire::{Id, Origin, stored};
 use crate::{Async, AsyncJob, Error, Job, Retry};
 
 /// A job with its options, for [`Pool::send`](crate::Pool::send) or as a message to
@@ -31,6 +32,13 @@ pub(crate) struct Basics {
     pub(crate) weight: usize,
 }
 
+impl Basics {
+    #[inline]
+    pub(crate) fn deadline(&self, now: Time) -> Time {
+        self.timeout.map_or(Time::NEVER, |timeout| now.after(timeout))
+    }
+}
+
 pub(crate) struct Options<J: Job> {
     pub(crate) span: Span,
     pub(crate) id: Option<Id>,
@@ -43,6 +51,8 @@ pub(crate) struct Options<J: Job> {
     pub(crate) tenant: Option<KeyDigest>,
     pub(crate) ordering_key: Option<KeyDigest>,
     pub(crate) worker: Option<usize>,
+    /// Set in a worker process.
+    pub(crate) origin: Option<Origin>,
 }
 
 type Duplicate<J> = fn(&J) -> J;
@@ -60,6 +70,7 @@ impl<J: Job> Default for Options<J> {
             tenant: None,
             ordering_key: None,
             worker: None,
+            origin: None,
         }
     }
 }
@@ -68,6 +79,14 @@ pub(crate) struct Keying<T> {
     pub(crate) key: Option<Result<Key<T>, Error>>,
     pub(crate) scope: Option<KeyDigest>,
     pub(crate) release_on_failure: bool,
+}
+
+impl<T> Keying<T> {
+    /// The key, and its digest within its scope.
+    pub(crate) fn scoped(&self) -> Result<Option<(&Key<T>, KeyDigest)>, Error> {
+        let key = self.key.as_ref().map(|key| key.as_ref().map_err(Error::clone)).transpose()?;
+        Ok(key.map(|key| (key, self.scope.map_or(key.digest, |scope| key.digest.within(scope)))))
+    }
 }
 
 pub(crate) struct Key<T> {
@@ -166,16 +185,25 @@ impl<J: Job> Submit<J> {
     /// A job that never started frees its key. One that started and failed keeps it, and repeats
     /// get `key_spent`. A timeout or a dropped future releases that caller only: the job is
     /// cancelled when it is still waiting and no caller is left.
-    pub fn idempotency_key(mut self, key: impl AsRef<[u8]>) -> Self
+    pub fn idempotency_key(self, key: impl AsRef<[u8]>) -> Self
     where
         J: Serialize,
         J::Output: Serialize + DeserializeOwned,
     {
-        let key = match key.as_ref() {
+        self.key_digest(Some(key.as_ref()).filter(|key| !key.is_empty()).map(KeyDigest::of))
+    }
+
+    /// `None` is an empty key.
+    pub(crate) fn key_digest(mut self, digest: Option<KeyDigest>) -> Self
+    where
+        J: Serialize,
+        J::Output: Serialize + DeserializeOwned,
+    {
+        let key = match digest {
             // Usually a missing header, which would make strangers share one key.
-            [] => Err("it is empty".to_owned()),
-            key => Fingerprint::of(&self.job).map_err(|error| error.to_string()).map(|fingerprint| Key {
-                digest: KeyDigest::of(key),
+            None => Err("it is empty".to_owned()),
+            Some(digest) => Fingerprint::of(&self.job).map_err(|error| error.to_string()).map(|fingerprint| Key {
+                digest,
                 fingerprint,
                 store: stored::output,
                 replay: stored::replay,
@@ -208,7 +236,7 @@ impl<J: Job> Submit<J> {
         self.job
     }
 
-    fn options(&mut self) -> &mut Options<J> {
+    pub(crate) fn options(&mut self) -> &mut Options<J> {
         self.options.get_or_insert_default()
     }
 }

@@ -1,5 +1,6 @@
 //! What the Supervisor reports: the supervision tree, and how a pool closed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -7,6 +8,7 @@ use serde::Serialize;
 use crate::clock::Time;
 use crate::engine::{Desk, Engine, SharedTask};
 use crate::queue::{Duty, Queue, Seat};
+use crate::wire::Codec;
 use crate::{JobId, Stats};
 
 /// The supervision tree, the answer to [`GetTree`](crate::GetTree).
@@ -65,6 +67,24 @@ pub struct WorkerNode {
     pub restarts: u64,
     /// The latest of those.
     pub last_failure: Option<LastFailure>,
+    /// The process that runs its jobs, if that is another.
+    pub process: Option<Arc<ProcessNode>>,
+}
+
+/// A worker's process, and what was agreed with it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ProcessNode {
+    /// The process's id.
+    pub pid: u32,
+    /// The protocol's version.
+    pub version: u8,
+    /// The codec of the frames.
+    pub codec: Codec,
+    /// The jobs that it announced.
+    pub jobs: Vec<String>,
+    /// The protocol's optional features that are in use.
+    pub features: Vec<String>,
 }
 
 /// What an actor is doing.
@@ -116,6 +136,7 @@ pub struct RunningJob {
 #[non_exhaustive]
 pub struct CloseReport {
     /// Jobs that outlasted the grace and did not return when told to. Their callers got `closed`.
+    /// Those in worker processes have been killed since.
     pub still_running: Vec<RunningJob>,
     /// Worker threads that have not ended, because they are stuck in a job, a state factory or a
     /// `Drop`. A thread cannot be killed; each ends when its code returns.
@@ -178,6 +199,7 @@ impl WorkerNode {
             children_run: desk.children_run.get(),
             steals: desk.steals.get(),
             parks: seat.parks,
+            process: desk.process.lock().clone(),
             typical_run_time: (jobs_run > 0).then(|| Duration::from_nanos(seat.typical_run_nanos)),
             last_active: seat.last_active.map(|time| now.since(time)),
             restarts: seat.restarts,

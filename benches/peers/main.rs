@@ -7,6 +7,8 @@ mod contenders;
 mod fork_join;
 mod harness;
 mod http;
+#[cfg(unix)]
+mod processes;
 mod under_load;
 mod work;
 
@@ -95,6 +97,8 @@ fn contenders(load: Load) -> Vec<Contender> {
 }
 
 fn main() {
+    #[cfg(unix)]
+    processes::serve_if_worker();
     let filters: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let rounds = env::var("ROUNDS").map_or(15, |rounds| rounds.parse().expect("ROUNDS is a number"));
     println!("Ratios of rates within a round: the median of {rounds} rounds, with the quartiles.");
@@ -107,7 +111,13 @@ fn main() {
         println!("\n{}", load.name);
         compare(contenders(load), &COMPARISONS, rounds);
     }
-    for (loads, comparisons) in [(&fork_join::ALL[..], &fork_join::COMPARISONS[..]), (&http::ALL, &http::COMPARISONS)] {
+    let groups = [
+        (&fork_join::ALL[..], &fork_join::COMPARISONS[..]),
+        (&http::ALL, &http::COMPARISONS),
+        #[cfg(unix)]
+        (&processes::ALL, &processes::COMPARISONS),
+    ];
+    for (loads, comparisons) in groups {
         for (name, contenders) in loads.iter().filter(|(name, _)| is_wanted(name)) {
             println!("\n{name}");
             compare(contenders(), comparisons, rounds);

@@ -1,6 +1,7 @@
 //! The one admission path, which every entry point takes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::caller::Caller;
 use super::extras::{Extras, WorkersSeen};
@@ -8,8 +9,12 @@ use super::submission::Submission;
 use super::{Engine, SharedTask};
 use crate::clock::{self, Time};
 use crate::queue::{Accepted, Entry, Place, Route, Terms, Ticket};
+use crate::settings::Site;
 use crate::submit::Basics;
 use crate::{Error, Job, JobStage, Refused, Submit};
+
+/// The other pool's timeout comes first, for only that pool knows whether the job had started.
+const ATTACHED_TIMEOUT_SLACK: Duration = Duration::from_secs(1);
 
 /// A submission on its way in.
 pub(crate) struct Admission<J: Job, C> {
@@ -59,17 +64,19 @@ impl Engine {
         workers: &mut WorkersSeen,
     ) -> Admission<J, C> {
         let Submit { job, basics, mut options } = submit;
-        let terms = Terms {
+        let mut terms = Terms {
             ticket: Ticket { number: 0, priority: basics.priority.unwrap_or(self.settings.default_priority) },
             weight: basics.weight,
             submitted: now,
-            deadline: basics.timeout.map_or(Time::NEVER, |timeout| now.after(timeout)),
+            deadline: basics.deadline(now),
         };
-        let is_watched = self.settings.balancer.is_some() || self.settings.hook.is_some();
-        if J::START_ASYNC.is_some() || J::RUN_PART.is_some() || is_watched {
+        if J::START_ASYNC.is_some() || J::RUN_PART.is_some() || self.gives_all_extras {
             options.get_or_insert_default();
+            if self.settings.queue.site == Site::Attached {
+                terms.deadline = terms.deadline.after(ATTACHED_TIMEOUT_SLACK);
+            }
         }
-        let (extras, refusal) = options.map(|options| Extras::new(self, options, now, workers)).unzip();
+        let (extras, refusal) = options.map(|options| Extras::new(self, options, basics, now, workers)).unzip();
         let submission = Arc::new(Submission::new(job, extras, caller));
         submission.tell_hook(self, JobStage::Submitted);
         Admission { submission, verdict: refusal.flatten().map_or(Ok(None), Err), is_imminent: false, terms, basics }

@@ -7,6 +7,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use parking_lot::Mutex;
 
 use super::Bell;
+use crate::ProcessNode;
 use crate::family::{Branch, JobName};
 
 /// Aligned, because its worker writes to it for every nested job.
@@ -21,6 +22,9 @@ pub(crate) struct Desk {
     pub(crate) depth: Gauge,
     pub(crate) children_run: Gauge,
     pub(crate) steals: Gauge,
+    pub(crate) process: Mutex<Option<Arc<ProcessNode>>>,
+    /// How many of its processes in a row have died without answering a job.
+    pub(crate) futile_lives: Gauge,
 }
 
 /// Written only by the seat's worker, so it needs no atomic arithmetic.

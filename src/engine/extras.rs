@@ -1,5 +1,6 @@
 //! What a submission carries only if it has options that need it.
 
+use std::any::type_name;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use atomic_waker::AtomicWaker;
@@ -11,7 +12,8 @@ use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::contain::contain_and_log;
 use crate::queue::{Needs, Owner};
-use crate::submit::Options;
+use crate::settings::Site;
+use crate::submit::{Basics, Options};
 use crate::wire::IdInFlight;
 use crate::{Error, Job, WorkerNode};
 
@@ -25,6 +27,9 @@ pub(super) struct Extras<J: Job> {
     pub(super) needs: Option<Needs>,
     /// The job's number, if there is a hook: that hears of the job before it has a ticket.
     pub(super) hooked_as: Option<u64>,
+    /// When the pool that this one is attached to is to give up.
+    pub(super) deadline: Time,
+    pub(super) priority: Option<i32>,
     pub(super) attempts: AtomicU32,
     /// Why the last attempt failed, while the job backs off.
     pub(super) last_error: BriefLock<Option<Error<J::Error>>>,
@@ -45,6 +50,7 @@ impl<J: Job> Extras<J> {
     pub(super) fn new(
         engine: &Engine,
         options: Box<Options<J>>,
+        basics: Basics,
         now: Time,
         workers: &mut WorkersSeen,
     ) -> (Box<Self>, Option<Error>) {
@@ -53,6 +59,9 @@ impl<J: Job> Extras<J> {
             held.id = id;
             match &options.token {
                 Some(token) if token.is_cancelled() => Err(Error::Cancelled { started: false }),
+                _ if engine.settings.queue.site != Site::Threads && engine.jobs.portable::<J>().is_none() => {
+                    Err(Error::Unregistered { name: type_name::<J>() })
+                }
                 _ => HeldKey::new(engine, &options.keying),
             }
         });
@@ -62,6 +71,8 @@ impl<J: Job> Extras<J> {
             needs: Some(needs(engine, &options, now, workers)).filter(|needs| *needs != Needs::default()),
             options,
             hooked_as: engine.settings.hook.as_ref().map(|_| engine.hooked_jobs.fetch_add(1, Relaxed)),
+            deadline: basics.deadline(now),
+            priority: basics.priority,
             attempts: AtomicU32::new(0),
             last_error: BriefLock::new(None),
             on_cancel: AtomicWaker::new(),
@@ -72,9 +83,13 @@ impl<J: Job> Extras<J> {
 
     /// Counts an attempt. Returns a copy of the job, if there may be another attempt after it.
     pub(super) fn begin_attempt(&self, job: &J) -> Option<J> {
-        let attempt = self.attempts.fetch_add(1, Relaxed) + 1;
-        let (_, duplicate) = self.options.retry.as_ref().filter(|(retry, _)| retry.has_attempts_after(attempt))?;
+        self.attempts.fetch_add(1, Relaxed);
+        let (_, duplicate) = self.options.retry.as_ref().filter(|_| self.may_be_retried())?;
         contain_and_log(|| duplicate(job))
+    }
+
+    pub(super) fn may_be_retried(&self) -> bool {
+        self.options.retry.as_ref().is_some_and(|(retry, _)| retry.has_attempts_after(self.attempts.load(Relaxed)))
     }
 
     pub(super) fn retry_at(&self, error: &Error<J::Error>, now: Time) -> Option<Time> {
@@ -85,6 +100,11 @@ impl<J: Job> Extras<J> {
 }
 
 fn needs<J: Job>(engine: &Engine, options: &Options<J>, now: Time, workers: &mut WorkersSeen) -> Needs {
+    let site = engine.settings.queue.site;
+    if site == Site::Attached {
+        // The other pool sees to the rest.
+        return Needs { is_async: true, ..Needs::default() };
+    }
     let asked_for = options.worker.map(Owner::Worker).or(options.tenant.map(Owner::Tenant));
     let chosen = || {
         let balancer = engine.settings.balancer.as_ref()?;
@@ -107,5 +127,6 @@ fn needs<J: Job>(engine: &Engine, options: &Options<J>, now: Time, workers: &mut
         ordering_key: options.ordering_key,
         run_timeout: options.run_timeout,
         is_async: J::START_ASYNC.is_some(),
+        is_keyed: site == Site::Processes && options.keying.key.is_some(),
     }
 }

@@ -13,6 +13,7 @@ use crate::contain::{contain, discard};
 use crate::error::Outcome;
 use crate::ledger::{Claim, Fingerprint, KeyedCaller, Landing, Waiter};
 use crate::queue::{Due, Entry, Place, Route, Terms};
+use crate::settings::Site;
 use crate::submit::Keying;
 use crate::wire::{LONGEST_DECODED_INLINE, stored};
 use crate::{Error, Failure, Job};
@@ -43,10 +44,12 @@ pub(crate) struct HeldKey<T> {
 
 impl<T> HeldKey<T> {
     pub(super) fn new(engine: &Engine, keying: &Keying<T>) -> Result<Option<Self>, Error> {
-        let Some(key) = &keying.key else { return Ok(None) };
-        let key = key.as_ref().map_err(Error::clone)?;
+        // An attached pool leaves its keys to the pool that runs its jobs.
+        let Some((key, digest)) = keying.scoped()?.filter(|_| engine.settings.queue.site != Site::Attached) else {
+            return Ok(None);
+        };
         Ok(Some(HeldKey {
-            id: engine.keys.new_caller(keying.scope.map_or(key.digest, |scope| key.digest.within(scope))),
+            id: engine.keys.new_caller(digest),
             fingerprint: key.fingerprint,
             release_on_failure: keying.release_on_failure,
             store: key.store,

@@ -58,7 +58,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let lost: Error = Error::WorkerLost;
+        let lost: Error = Error::WorkerLost { cause: "its server stopped".to_owned() };
         let landing =
             self.landing.take().unwrap_or_else(|| Landing::Settle(stored::failure((&lost).into()), clock::now()));
         self.engine.land(self.id, landing, Err(&lost));

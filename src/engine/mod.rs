@@ -2,6 +2,7 @@
 
 mod admit;
 mod bell;
+mod callback;
 mod caller;
 mod courier;
 mod desk;
@@ -11,6 +12,7 @@ pub(crate) mod here;
 mod keyed;
 mod lease;
 mod mailed;
+mod remote;
 mod running;
 mod submission;
 mod tokens;
@@ -28,6 +30,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::admit::Admission;
 pub(crate) use self::bell::Bell;
+pub(crate) use self::callback::{Admitted, Callback};
 pub(crate) use self::caller::{Slot, SlotOwner};
 use self::courier::Courier;
 pub(crate) use self::courier::RelayId;
@@ -36,14 +39,15 @@ pub(crate) use self::encoded::{Encoded, OnEnd};
 use self::keyed::Joiner;
 pub(crate) use self::lease::{Lease, Leasing};
 pub(crate) use self::mailed::{MakeReply, Unchanged};
+pub(crate) use self::remote::Packed;
 pub(crate) use self::turn::Turn;
 use crate::clock::{self, Time};
 use crate::event::Announcer;
 use crate::history::History;
 use crate::ledger::KeyTable;
 use crate::queue::{Effect, Interruption, Look, Next, Place, Queue, SharedQueue};
-use crate::settings::Settings;
-use crate::wire::{Peer, Registered};
+use crate::settings::{Settings, Site};
+use crate::wire::{Codec, Payload, Peer, Registered};
 use crate::{Error, Event, JobId, RunningJob};
 
 /// A job of any type, as the queue holds it. `number` is its ticket's.
@@ -56,6 +60,16 @@ pub(crate) trait Task: Any + Send + Sync {
     fn run(self: Arc<Self>, state: &mut dyn Any, turn: &mut Turn<'_>);
     /// The same for an async job.
     fn host<'a>(self: Arc<Self>, state: &'a dyn Any, turn: Turn<'a>) -> LocalBoxFuture<'a, ()>;
+    /// Begins a run in another process. The job stays here too, in case it is recalled.
+    fn pack(&self, turn: &Turn<'_>, id: u64, codec: Codec) -> Packed;
+    /// Undoes `pack`.
+    fn unpack(&self, engine: &Engine, seat: usize);
+    /// Ends the turn of a packed job, and delivers the outcome. An error may have a payload too.
+    fn conclude(self: Arc<Self>, reply: Result<Payload, (Error, Option<Payload>)>, turn: &mut Turn<'_>);
+    /// The id that the job's worker has in the pool that sent it to this process.
+    fn worker_at_origin(&self) -> Option<usize>;
+    /// Makes `is_cancelled` true, and no more.
+    fn ask_to_stop(&self);
     /// The job is over: delivers `error` in place of its output.
     fn fail(&self, engine: &Engine, number: u64, error: Error);
     /// Tells the running job to stop, and delivers `error` without waiting for it.
@@ -78,7 +92,8 @@ impl Departure {
         match self {
             Departure::TimedOut => Interruption::Timeout,
             Departure::Deadlocked => Interruption::Deadlock,
-            Departure::Dropped | Departure::Cancelled => Interruption::Cancelled,
+            Departure::Cancelled => Interruption::Cancelled,
+            Departure::Dropped => Interruption::Abandoned,
         }
     }
 }
@@ -104,6 +119,8 @@ pub(crate) struct Engine {
     supplied_ids: Peer,
     /// Submissions whose token has been cancelled, for the Scheduler to act on.
     cancelled_by_token: Mutex<Vec<Place>>,
+    /// Whether even a job with no options has something to be done beyond the queue.
+    gives_all_extras: bool,
     hooked_jobs: AtomicU64,
     /// The pool's addresses, weakly, for [`Pool::current`](crate::Pool::current).
     pub(crate) addresses: OnceLock<Box<dyn Any + Send + Sync>>,
@@ -128,6 +145,9 @@ impl Engine {
             drained: Notify::new(),
             supplied_ids: Peer::new(),
             cancelled_by_token: Mutex::default(),
+            gives_all_extras: settings.balancer.is_some()
+                || settings.hook.is_some()
+                || settings.queue.site != Site::Threads,
             hooked_jobs: AtomicU64::new(first_number + NUMBERS_PER_POOL / 4 * 3),
             addresses: OnceLock::new(),
             runtime: Mutex::default(),

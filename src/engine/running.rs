@@ -9,7 +9,7 @@ use std::task::Poll;
 use super::caller::Caller;
 use super::extras::Extras;
 use super::submission::Submission;
-use super::{Task, Turn, here};
+use super::{Engine, Task, Turn, here};
 use crate::contain::{contain, contain_and_log, discard};
 use crate::error::Outcome;
 use crate::prefetch::Spot;
@@ -17,9 +17,9 @@ use crate::queue::Finished;
 use crate::{Error, Job, JobContext, JobStage, clock, family};
 
 /// One run of a job, with the copy that is kept in case it fails.
-struct Attempt<J> {
-    job: J,
-    spare: Option<J>,
+pub(super) struct Attempt<J> {
+    pub(super) job: J,
+    pub(super) spare: Option<J>,
 }
 
 fn outcome_of<T, E>(ran: Result<Result<T, E>, String>) -> Outcome<T, E> {
@@ -29,7 +29,7 @@ fn outcome_of<T, E>(ran: Result<Result<T, E>, String>) -> Outcome<T, E> {
 impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     /// Fails if the job's token has been cancelled, and the Scheduler has yet to act on that.
     #[inline(always)]
-    fn begin(&self, turn: &Turn<'_>) -> Result<Attempt<J>, Error<J::Error>> {
+    pub(super) fn begin(&self, turn: &Turn<'_>) -> Result<Attempt<J>, Error> {
         let job = self.take_job().expect("the queue hands a job out once");
         let Some(extras) = &self.extras else { return Ok(Attempt { job, spare: None }) };
         let last_error = extras.last_error.lock().take();
@@ -51,7 +51,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     pub(super) fn run_blocking(self: Arc<Self>, state: &mut J::State, turn: &mut Turn<'_>) {
         let Attempt { job, spare } = match self.begin(turn) {
             Ok(attempt) => attempt,
-            Err(error) => return self.end_turn(Err(error), None, turn),
+            Err(error) => return self.end_turn(Err(error.widen()), None, turn),
         };
         let Some(run_part) = J::RUN_PART else {
             let (this, outcome) = self.run_code(state, turn, |state, cx| job.run(state, cx));
@@ -88,14 +88,19 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         (Arc::downcast(cx.into_task()).expect("the context holds this submission"), outcome)
     }
 
+    /// The job will start again, and that is no new attempt.
+    pub(super) fn undo_start(&self, engine: &Engine, seat: usize) {
+        self.extras.iter().for_each(|extras| _ = extras.attempts.fetch_sub(1, Relaxed));
+        self.tell_hook(engine, JobStage::Returned { worker: seat });
+    }
+
     /// Puts what is left of the job back in the queue, for more urgent work to go first.
     fn suspend(self: Arc<Self>, rest: J, turn: &mut Turn<'_>) {
         let extras = self.extras.as_ref().expect("a job that runs in parts has extras");
-        extras.attempts.fetch_sub(1, Relaxed);
         *self.job.lock() = Some(rest);
         // Stands in for any error, such as `evicted`, that would say that the job never started.
         *extras.last_error.lock() = Some(Error::Cancelled { started: true });
-        self.tell_hook(turn.engine, JobStage::Returned { worker: turn.seat });
+        self.undo_start(turn.engine, turn.seat);
         if turn.suspend() {
             return discard(self);
         }
@@ -109,7 +114,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         };
         let Attempt { job, spare } = match self.begin(&turn) {
             Ok(attempt) => attempt,
-            Err(error) => return self.end_turn(Err(error), None, &mut turn),
+            Err(error) => return self.end_turn(Err(error.widen()), None, &mut turn),
         };
         let cx = JobContext::new(self.clone(), turn.seat, turn.number);
         let mut future = Some(Box::pin(async { start(job, state, &cx).await }));
@@ -138,7 +143,12 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     #[inline(always)]
-    fn complete(self: Arc<Self>, outcome: Outcome<J::Output, J::Error>, spare: Option<J>, turn: &mut Turn<'_>) {
+    pub(super) fn complete(
+        self: Arc<Self>,
+        outcome: Outcome<J::Output, J::Error>,
+        spare: Option<J>,
+        turn: &mut Turn<'_>,
+    ) {
         self.tell_hook(turn.engine, JobStage::Returned { worker: turn.seat });
         self.end_turn(outcome, spare, turn);
     }
@@ -146,7 +156,8 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     #[inline(always)]
     fn end_turn(self: Arc<Self>, outcome: Outcome<J::Output, J::Error>, spare: Option<J>, turn: &mut Turn<'_>) {
         turn.ended = clock::now();
-        let is_slow = |extras: &Extras<J>| extras.key.is_some() || extras.needs.is_some() || extras.hooked_as.is_some();
+        let is_slow =
+            |extras: &Extras<J>| extras.key.is_some() || extras.needs.is_some() || turn.engine.gives_all_extras;
         let prompt = !self.extras.as_deref().is_some_and(is_slow) && self.caller.takes_promptly();
         let outcome = match (outcome, spare) {
             (Err(error), Some(spare)) => match self.back_off(error, spare, turn) {

@@ -10,13 +10,14 @@ use super::caller::{Answered, Caller};
 use super::courier::Wake;
 use super::extras::Extras;
 use super::keyed::HeldKey;
-use super::{Engine, Slot, SlotOwner, Task, Turn};
+use super::{Engine, Packed, Slot, SlotOwner, Task, Turn};
 use crate::brief_lock::BriefLock;
 use crate::clock::{self, Time};
 use crate::contain::{contain_and_log, discard};
 use crate::error::Outcome;
 use crate::history::Severity;
 use crate::queue::Needs;
+use crate::wire::{Codec, Origin, Payload};
 use crate::{DetachedOutput, Error, Event, Failure, Job, JobEvent, JobId, JobStage};
 
 /// The job, its cancellation flag and its caller, in one allocation.
@@ -43,6 +44,10 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         self.extras.as_ref()?.key.as_ref()
     }
 
+    fn origin(&self) -> Option<Origin> {
+        self.extras.as_ref()?.options.origin
+    }
+
     pub(super) fn needs(&self) -> Option<&Needs> {
         self.extras.as_ref()?.needs.as_ref()
     }
@@ -51,6 +56,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     pub(super) fn job_id(&self, number: Option<u64>) -> Option<JobId> {
         let supplied = self.extras.as_ref().and_then(|extras| extras.options.id.clone());
         let given_early = self.key().map(|key| key.id.number).or_else(|| self.extras.as_ref()?.hooked_as);
+        let given_early = self.origin().map(|origin| origin.number).or(given_early);
         supplied.map(JobId::Supplied).or(given_early.or(number).map(JobId::Generated))
     }
 
@@ -136,7 +142,8 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
     }
 
     fn attempt(&self) -> u32 {
-        self.extras.as_ref().map_or(1, |extras| extras.attempts.load(Ordering::Relaxed))
+        let here = || self.extras.as_ref().map_or(1, |extras| extras.attempts.load(Ordering::Relaxed));
+        self.origin().map_or_else(here, |origin| origin.attempt)
     }
 
     fn is_cancelled(&self) -> bool {
@@ -149,6 +156,27 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
 
     fn host<'a>(self: Arc<Self>, state: &'a dyn Any, turn: Turn<'a>) -> LocalBoxFuture<'a, ()> {
         Box::pin(self.run_async(state.downcast_ref().expect("a pool takes only jobs of its own state"), turn))
+    }
+
+    fn pack(&self, turn: &Turn<'_>, id: u64, codec: Codec) -> Packed {
+        self.pack_job(turn, id, codec)
+    }
+
+    fn unpack(&self, engine: &Engine, seat: usize) {
+        self.undo_start(engine, seat);
+    }
+
+    fn conclude(self: Arc<Self>, reply: Result<Payload, (Error, Option<Payload>)>, turn: &mut Turn<'_>) {
+        self.conclude_from(reply, turn);
+    }
+
+    fn worker_at_origin(&self) -> Option<usize> {
+        self.origin().map(|origin| origin.worker)
+    }
+
+    fn ask_to_stop(&self) {
+        self.cancelled.store(true, Ordering::Release);
+        self.extras.iter().for_each(|extras| extras.on_cancel.wake());
     }
 
     fn fail(&self, engine: &Engine, number: u64, error: Error) {
@@ -164,8 +192,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
     }
 
     fn interrupt(&self, engine: &Engine, number: u64, error: Error) {
-        self.cancelled.store(true, Ordering::Release);
-        self.extras.iter().for_each(|extras| extras.on_cancel.wake());
+        self.ask_to_stop();
         if let Some(key) = self.key() {
             key.interrupt(engine, &error);
         }

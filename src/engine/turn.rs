@@ -4,6 +4,7 @@ use super::{Engine, SharedTask};
 use crate::clock::{self, Time};
 use crate::error::Code;
 use crate::queue::{Ending, Finished, Next};
+use crate::settings::Site;
 
 /// The job's end is counted before its caller hears of it, so a caller that has its outcome
 /// finds the seat free and the stats up to date.
@@ -35,6 +36,8 @@ impl<'a> Turn<'a> {
         retry_at: Option<Time>,
         prompt: bool,
     ) -> Finished {
+        // A panic in the pool that this one is attached to spoils nothing here.
+        let panic = panic.filter(|_| self.engine.settings.queue.site != Site::Attached);
         let ending = Ending { number: self.number, ran: self.started..self.ended, failure, panic, retry_at };
         let mut effects = Vec::new();
         let finished = self.engine.queue.finish(self.seat, ending, prompt.then_some(&mut self.next), &mut effects);

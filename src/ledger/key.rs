@@ -2,7 +2,7 @@
 
 /// 128 bits of a cryptographic hash: a key of any length costs the same, and no client can
 /// make its key collide with another's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct KeyDigest([u8; 16]);
 
 impl KeyDigest {

@@ -5,6 +5,7 @@
 mod board;
 mod runner;
 mod stream;
+mod window;
 
 use std::convert::Infallible;
 use std::fmt::{self, Debug, Display};

@@ -1,6 +1,5 @@
 //! A map over an input of any length, in bounded memory.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::fmt::{self, Debug};
 use std::pin::Pin;
@@ -14,9 +13,10 @@ use futures_util::future::BoxFuture;
 
 use super::Map;
 use super::runner::Mapper;
+use super::window::Window;
 use crate::clock::{self, Time};
 use crate::pending::block_on;
-use crate::{Error, JobContext, Pool, Reply, Submit};
+use crate::{Error, JobContext, Pool, Submit};
 
 /// The work in one job: much more than a job costs, and little for the reader to wait.
 const CHUNK_NANOS: u64 = 500_000;
@@ -45,9 +45,7 @@ where
     /// `None` once it has ended.
     input: Option<Pin<Box<In>>>,
     mapper: Arc<Mapper<In::Item, T, Infallible, S>>,
-    /// A chunk that found the queue full, to submit again when one of those in flight has ended.
-    refused: Option<Box<Chunk<In::Item, T, S>>>,
-    in_flight: VecDeque<Reply<Vec<T>>>,
+    window: Window<Map<In::Item, T, Infallible, S>>,
     outputs: vec::IntoIter<T>,
     read_ahead: usize,
     priority: Option<i32>,
@@ -67,8 +65,7 @@ impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> MapStream<
             pool: pool.clone(),
             input: Some(Box::pin(input)),
             mapper: Mapper::infallible(apply),
-            refused: None,
-            in_flight: VecDeque::new(),
+            window: Window::default(),
             outputs: Vec::new().into_iter(),
             read_ahead: DEFAULT_READ_AHEAD,
             priority: None,
@@ -119,19 +116,14 @@ impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> MapStream<
 
     fn submit_more(&mut self, cx: &mut Context<'_>) {
         let window = (2 * self.pool.engine.settings.max_workers()).min(self.read_ahead);
-        while self.in_flight.len() < window {
+        while self.window.in_flight.len() < window {
             let most = self.mapper.items_in(CHUNK_NANOS).min(self.read_ahead / window);
-            let Some(mut chunk) = self.refused.take().map(|chunk| *chunk).or_else(|| self.read_chunk(most, cx)) else {
+            let Some(mut chunk) = self.window.refused.take().or_else(|| self.read_chunk(most, cx)) else {
                 return;
             };
             chunk.basics.timeout = (self.deadline != Time::NEVER).then(|| self.deadline.since(clock::now()));
-            if self.in_flight.is_empty() {
-                self.in_flight.push_back(self.pool.send(chunk));
-                continue;
-            }
-            match self.pool.submit(chunk) {
-                Ok(handle) => self.in_flight.push_back(Reply(handle)),
-                Err(refused) => return self.refused = Some(refused.submit),
+            if !self.window.add(&self.pool, chunk) {
+                return;
             }
         }
     }
@@ -146,8 +138,8 @@ impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> Stream for
                 return Poll::Ready(Some(Ok(output)));
             }
             self.submit_more(cx);
-            let MapStream { pool, input, in_flight, deadline, timer, .. } = &mut *self;
-            let outcome = match in_flight.front_mut() {
+            let MapStream { pool, input, window, deadline, timer, .. } = &mut *self;
+            let outcome = match window.in_flight.front_mut() {
                 Some(first) => ready!(first.poll(cx)),
                 None if input.is_none() => return Poll::Ready(None),
                 None => {
@@ -155,11 +147,11 @@ impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> Stream for
                     Err(Error::Timeout { started: true })
                 }
             };
-            self.in_flight.pop_front();
+            self.window.in_flight.pop_front();
             match outcome {
                 Ok(outputs) => self.outputs = outputs.into_iter(),
                 Err(error) => {
-                    (self.input, self.refused, self.in_flight) = (None, None, VecDeque::new());
+                    (self.input, self.window) = (None, Window::default());
                     return Poll::Ready(Some(Err(error)));
                 }
             }
@@ -172,7 +164,7 @@ impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> Unpin for 
 
 impl<In: Stream<Item: Send + 'static>, T: Send + 'static, S: 'static> Debug for MapStream<In, T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MapStream").field("jobs_in_flight", &self.in_flight.len()).finish_non_exhaustive()
+        f.debug_struct("MapStream").field("jobs_in_flight", &self.window.in_flight.len()).finish_non_exhaustive()
     }
 }
 

@@ -12,7 +12,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(3);
 const FAILURES_FOR_OUTAGE: u32 = 3;
 
 /// `jitter`, from 0 to 1, places the delay between half and all of its nominal length.
-pub(super) fn doubling_delay(first: Duration, longest: Duration, doublings: u32, jitter: f64) -> Duration {
+pub(crate) fn doubling_delay(first: Duration, longest: Duration, doublings: u32, jitter: f64) -> Duration {
     let nominal = first.saturating_mul(2u32.saturating_pow(doublings)).min(longest);
     nominal - (nominal / 2).mul_f64(1.0 - jitter)
 }

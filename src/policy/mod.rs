@@ -11,7 +11,7 @@ pub use self::adaptive_limit::AdaptiveLimit;
 pub(crate) use self::adaptive_limit::{Limiter, Sample};
 pub use self::autoscale::Autoscale;
 pub(crate) use self::autoscale::{Load, Scaler};
-pub(crate) use self::backoff::Backoff;
+pub(crate) use self::backoff::{Backoff, doubling_delay};
 pub(crate) use self::rate_limit::Rate;
 pub use self::rate_limit::RateLimit;
 pub use self::retry::Retry;

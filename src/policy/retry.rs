@@ -40,8 +40,8 @@ impl<E> Retry<E> {
         Retry { has_jitter: false, ..self }
     }
 
-    /// Retries only where `predicate` says so. It sees [`Error::Failed`] and [`Error::Panicked`],
-    /// so it can also ask for panics to be retried. Timeouts and cancellations are final.
+    /// Retries only where `predicate` says so. It also sees [`Error::Panicked`] and a process's
+    /// [`Error::WorkerLost`], so it can ask for those to be retried. Timeouts and cancellations are final.
     pub fn when(self, predicate: impl Fn(&Error<E>) -> bool + Send + Sync + 'static) -> Self {
         Retry { predicate: Some(Arc::new(predicate)), ..self }
     }
@@ -52,7 +52,10 @@ impl<E> Retry<E> {
 
     /// How long to wait after attempt number `attempt` has ended in `error`, if another follows.
     pub(crate) fn delay(&self, attempt: u32, error: &Error<E>, jitter: f64) -> Option<Duration> {
-        let is_wanted = self.predicate.as_ref().map_or(matches!(error, Error::Failed(_)), |predicate| predicate(error));
+        let is_wanted = self
+            .predicate
+            .as_ref()
+            .map_or(matches!(error, Error::Failed(_) | Error::FailedElsewhere { .. }), |predicate| predicate(error));
         let jitter = if self.has_jitter { jitter } else { 1.0 };
         is_wanted.then(|| doubling_delay(self.first_delay, self.longest_delay, attempt - 1, jitter))
     }

@@ -159,7 +159,11 @@ impl<T: Clone> Queue<T> {
         }
         let (owner, terms) = self.lanes.next_for(id, self.crew.takes_own_jobs_only(id))?;
         let needs = self.needs_of(terms.ticket);
-        let most_runs = if needs.is_async { self.settings.async_jobs_per_worker } else { 1 };
+        let most_runs = if needs.is_async && (seat.runs_are_async || seat.runs.is_empty()) {
+            self.settings.async_jobs_per_worker
+        } else {
+            1
+        };
         (seat.runs.len() < most_runs).then_some((owner, needs))
     }
 
@@ -173,7 +177,7 @@ impl<T: Clone> Queue<T> {
     }
 
     #[inline(always)]
-    fn start(&mut self, seat: usize, Entry { terms, task }: Entry<T>, needs: &Needs, now: Time) -> Next<T> {
+    pub(super) fn start(&mut self, seat: usize, Entry { terms, task }: Entry<T>, needs: &Needs, now: Time) -> Next<T> {
         self.pace.job_started(seat, now);
         self.crew[seat].counts.wait_time.record(now.nanos_since(needs.not_before.unwrap_or(terms.submitted)));
         let mut deadline = terms.deadline;
@@ -222,7 +226,11 @@ impl<T: Clone> Queue<T> {
 
     #[inline(always)]
     pub(super) fn end_run(&mut self, seat: usize, number: u64, now: Time) -> Run<T> {
-        let index = if self.notes.is_empty() { 0 } else { self.forget_run(seat, number) };
+        let index = if self.notes.is_empty() {
+            self.crew[seat].index_of(number).unwrap_or(0)
+        } else {
+            self.forget_run(seat, number)
+        };
         let run = self.crew.end(seat, index, now);
         self.deadlines.remove_timeout(run.deadline, run.terms.ticket);
         run
@@ -230,7 +238,8 @@ impl<T: Clone> Queue<T> {
 
     /// Returns the run's index in its seat, which the seat's last run is about to take.
     fn forget_run(&mut self, seat: usize, number: u64) -> usize {
-        let index = self.notes.get_mut(&number).and_then(|note| note.runs_at.take()).map_or(0, |(_, index)| index);
+        let noted = self.notes.get_mut(&number).and_then(|note| note.runs_at.take());
+        let index = noted.map(|(_, index)| index).or_else(|| self.crew[seat].index_of(number)).unwrap_or(0);
         let last = self.crew[seat].runs.last().map(|run| run.terms.ticket.number).filter(|&last| last != number);
         if let Some(note) = last.and_then(|last| self.notes.get_mut(&last)) {
             note.runs_at = Some((seat, index));

@@ -102,6 +102,7 @@ impl Simulation {
         let owner =
             sometimes(4).map(|seat| Owner::Worker(seat as usize)).or(sometimes(3).map(digest).map(Owner::Tenant));
         let needs = Needs {
+            is_keyed: false,
             owner: owner.unwrap_or_default(),
             owner_is_preference: matches!(owner, Some(Owner::Worker(_))) && sometimes(1).is_some(),
             not_before: sometimes(5_000_000).map(|delay| Time(now.0 + delay)),

@@ -14,11 +14,9 @@ pub(crate) struct Waiting<'a, T> {
 impl<T: Clone> Queue<T> {
     /// The seat of a job that runs, and its index among the runs there.
     pub(super) fn run_of(&self, ticket: Ticket) -> Option<(usize, usize)> {
-        // A job without a note is a blocking one, and so the only one in its seat.
-        let alone = || {
-            self.crew.seats().iter().position(|seat| seat.runs.first().is_some_and(|run| run.terms.ticket == ticket))
-        };
-        self.notes.get(&ticket.number).map_or_else(|| alone().map(|seat| (seat, 0)), |note| note.runs_at)
+        let search =
+            || self.crew.seats().iter().enumerate().find_map(|(id, seat)| Some((id, seat.index_of(ticket.number)?)));
+        self.notes.get(&ticket.number).map_or_else(search, |note| note.runs_at)
     }
 
     /// A job that waits or runs.

@@ -18,6 +18,8 @@ pub(crate) struct Needs {
     pub(crate) ordering_key: Option<KeyDigest>,
     pub(crate) run_timeout: Option<Duration>,
     pub(crate) is_async: bool,
+    /// Whether it has started must be known exactly, so it is never sent ahead to a process.
+    pub(crate) is_keyed: bool,
 }
 
 /// What the queue keeps about a job that is not plain, from its admission to its end.
@@ -27,6 +29,8 @@ pub(super) struct Note {
     /// How many things it still waits for.
     holds: u8,
     pub(super) has_run: bool,
+    /// How many processes have died just as it was their next job.
+    pub(super) deaths: u8,
     /// The seat, and the index among its runs, while the job runs.
     pub(super) runs_at: Option<(usize, usize)>,
 }

@@ -4,6 +4,7 @@
 //! comes back as [`Effect`]s, which the engine carries out once the locks are released.
 
 mod admission;
+mod ahead;
 mod crew;
 mod deadlines;
 mod deadlock;
@@ -57,7 +58,7 @@ use self::watch::Watch;
 use crate::clock::{Time, nanos};
 use crate::ledger::{KeyDigest, KeyedCaller};
 use crate::policy::{Limiter, Rate, Shedding};
-use crate::settings::{QueueSettings, Settings};
+use crate::settings::{QueueSettings, Settings, Site};
 use crate::{Error, Event};
 
 /// Where an accepted submission can be found again, to cancel it or time it out.
@@ -136,7 +137,7 @@ impl<T: Clone> Queue<T> {
         let mut queue = Queue {
             lanes: Lanes::new(settings.aging.map(nanos)),
             crew: Crew::default(),
-            pace: Pace::default(),
+            pace: Pace::new(settings.queue.site == Site::Threads),
             deadlines: Deadlines::default(),
             waiters: Fifo::default(),
             notes: HashMap::default(),

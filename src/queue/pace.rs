@@ -17,19 +17,19 @@ const MOST_EXCESS_NANOS: u64 = 1_500_000;
 const PATIENCE_NANOS: u64 = 100_000;
 
 pub(super) struct Pace {
+    brisk_job_nanos: u64,
     /// Recent run time beyond what brisk jobs would have taken.
     excess_nanos: u64,
     lead: usize,
     last_start: Time,
 }
 
-impl Default for Pace {
-    fn default() -> Self {
-        Pace { excess_nanos: MOST_EXCESS_NANOS, lead: 0, last_start: Time::default() }
-    }
-}
-
 impl Pace {
+    pub(super) fn new(can_be_brisk: bool) -> Self {
+        let brisk_job_nanos = if can_be_brisk { BRISK_JOB_NANOS } else { 0 };
+        Pace { brisk_job_nanos, excess_nanos: MOST_EXCESS_NANOS, lead: 0, last_start: Time::default() }
+    }
+
     #[inline]
     pub(super) fn job_started(&mut self, seat: usize, now: Time) {
         (self.lead, self.last_start) = (seat, now);
@@ -38,7 +38,7 @@ impl Pace {
     #[inline]
     pub(super) fn job_ended(&mut self, run_nanos: u64) {
         let total = self.excess_nanos + run_nanos.min(MOST_EXCESS_FROM_ONE_JOB_NANOS);
-        self.excess_nanos = total.saturating_sub(BRISK_JOB_NANOS).min(MOST_EXCESS_NANOS);
+        self.excess_nanos = total.saturating_sub(self.brisk_job_nanos).min(MOST_EXCESS_NANOS);
     }
 
     /// The worker that started the last job, if jobs are brisk.

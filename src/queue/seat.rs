@@ -44,13 +44,15 @@ pub(crate) struct Run<T> {
 #[repr(align(128))]
 pub(crate) struct Seat<T> {
     pub(super) duty: Duty,
-    /// One blocking job, or any number of async ones.
+    /// One blocking job and any that are sent ahead of it to a process, or any number of async ones.
     pub(super) runs: Vec<Run<T>>,
     pub(crate) runs_are_async: bool,
     /// Only while it has no run.
     pub(crate) helping: Option<Help<T>>,
     /// It sleeps until children that others have stolen return.
     pub(crate) awaits_children: bool,
+    /// The runs that its process has yet to be told to stop, by number.
+    pub(super) newly_interrupted: Vec<(u64, Interruption)>,
     /// The worker starts no more jobs, and is replaced when its last one ends.
     pub(super) is_spent: bool,
     /// The worker starts only the jobs aimed at it, and then leaves for good.
@@ -81,6 +83,7 @@ impl<T> Seat<T> {
             runs_are_async: false,
             helping: None,
             awaits_children: false,
+            newly_interrupted: Vec::new(),
             is_spent: false,
             is_retiring: false,
             jobs_before_recycling: 0,
@@ -111,6 +114,12 @@ impl<T> Seat<T> {
     pub(crate) fn family(&self) -> Option<Terms> {
         let own = self.runs.first().filter(|_| !self.runs_are_async).map(|run| run.terms);
         own.or(self.helping.as_ref().map(|help| help.terms))
+    }
+
+    /// For a job without a note, which is a blocking one.
+    #[inline]
+    pub(super) fn index_of(&self, number: u64) -> Option<usize> {
+        self.runs.iter().take_while(|_| !self.runs_are_async).position(|run| run.terms.ticket.number == number)
     }
 
     pub(crate) fn is_occupied(&self) -> bool {

@@ -165,14 +165,20 @@ impl<T: Clone> Queue<T> {
         self.worker_backing_off(seat);
     }
 
+    /// The worker starts no more jobs. Those that it has are still to be ended.
+    pub(crate) fn worker_died(&mut self, seat: usize, cause: &str, now: Time) {
+        self.crew[seat].record_failure(format!("died: {cause}"), now);
+    }
+
     /// The worker died outside any job's own code.
     pub(crate) fn worker_lost(&mut self, seat: usize, cause: &str, now: Time) {
-        self.crew[seat].record_failure(format!("died: {cause}"), now);
+        self.worker_died(seat, cause, now);
         self.end_help(seat, None, now);
         while let Some(number) = self.crew[seat].runs.last().map(|run| run.terms.ticket.number) {
             let run = self.end_run(seat, number, now);
             self.count_end(seat, &run, Some(Code::WorkerLost));
-            let error = run.interruption.map_or(Error::WorkerLost, |reason| reason.error(true));
+            let error =
+                run.interruption.map_or(Error::WorkerLost { cause: cause.to_owned() }, |reason| reason.error(true));
             self.effects.push(Effect::Fail(Numbered { task: run.task, number }, error));
         }
         self.crew.assign(seat, Duty::Leaving);

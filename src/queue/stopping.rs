@@ -2,6 +2,7 @@
 
 use super::lanes::Lane;
 use super::{Effect, Entry, Numbered, Owner, Queue, Ticket};
+use crate::settings::Site;
 use crate::{Error, Event};
 
 /// A reason to end a job early, whether it waits or runs.
@@ -9,6 +10,8 @@ use crate::{Error, Event};
 pub(crate) enum Interruption {
     Timeout,
     Cancelled,
+    /// Its caller has left. That is a cancellation, except to a keyed job in another pool.
+    Abandoned,
     Closed,
     Deadlock,
 }
@@ -17,7 +20,7 @@ impl Interruption {
     pub(crate) fn error<E>(self, started: bool) -> Error<E> {
         match self {
             Interruption::Timeout => Error::Timeout { started },
-            Interruption::Cancelled => Error::Cancelled { started },
+            Interruption::Cancelled | Interruption::Abandoned => Error::Cancelled { started },
             Interruption::Closed => Error::Closed { started },
             Interruption::Deadlock => Error::Deadlock { started },
         }
@@ -67,6 +70,11 @@ impl<T: Clone> Queue<T> {
             self.deadlines.remove_timeout(run.deadline, run.terms.ticket);
             let job = Numbered { task: run.task.clone(), number: run.terms.ticket.number };
             self.effects.push(Effect::Interrupt(job, reason.error(true)));
+            if self.settings.site != Site::Threads {
+                let number = run.terms.ticket.number;
+                self.crew[seat].newly_interrupted.push((number, reason));
+                self.effects.push(Effect::Wake(seat));
+            }
         }
     }
 

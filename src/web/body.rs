@@ -67,5 +67,5 @@ pub(super) fn unsupported(detail: &str) -> Problem {
 pub(super) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
 ) -> Result<T, Problem> {
-    web::block(work).await.unwrap_or_else(|_| Err(Error::WorkerLost.into()))
+    web::block(work).await.unwrap_or_else(|error| Err(Error::WorkerLost { cause: error.to_string() }.into()))
 }

@@ -179,7 +179,7 @@ impl<S> JobEndpoint<S> {
         let replies: Vec<_> = if is_long { off_thread(submit).await } else { submit() }?;
         let (mut answer, mut none_started) = (BytesMut::new(), true);
         for reply in replies {
-            let frame = reply.await.map_err(|_| Error::WorkerLost)?;
+            let frame = reply.await.map_err(|error| Error::WorkerLost { cause: error.to_string() })?;
             let is_refusal = || matches!(frame.decode(), Ok(Envelope::Error { failure, .. }) if !failure.started);
             none_started = none_started && frame.as_bytes().len() <= LONGEST_DECODED_INLINE && is_refusal();
             answer.extend_from_slice(frame.as_bytes());

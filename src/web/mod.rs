@@ -46,10 +46,3 @@ pub use self::monitor::Monitor;
 pub use self::probes::{liveness, metrics, readiness};
 pub use self::problem::{Internal, OrInternal};
 pub use self::refusing::RefuseWhenFull;
-
-/// 128 bits that nobody can guess, in hexadecimal.
-fn random_id() -> String {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).expect("the operating system gives random bytes");
-    format!("{:032x}", u128::from_ne_bytes(bytes))
-}

@@ -14,9 +14,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use super::Access;
 use super::problem::Problem;
-use super::{Access, random_id};
 use crate::history::millis;
+use crate::secret::random_id;
 use crate::{Pool, clock};
 
 const PAGE: &str = include_str!("dashboard/page.html");

@@ -9,12 +9,12 @@ use serde_json::json;
 
 use super::endpoint::media_type;
 use super::problem::Problem;
-use super::random_id;
 use super::response::Response;
 use crate::engine::{Departure, Engine, Lease, Leasing, OnEnd};
 use crate::error::Outcome;
 use crate::ledger::{Fingerprint, Found, KeyDigest, KeyedCaller};
 use crate::queue::Place;
+use crate::secret::random_id;
 use crate::wire::Codec;
 use crate::{Error, JobHandle, clock};
 

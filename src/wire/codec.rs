@@ -15,7 +15,8 @@ use crate::Error;
 pub(super) const MAX_DEPTH: usize = 64;
 
 /// How an envelope is encoded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Codec {
     /// CBOR, codec byte 3.
@@ -65,7 +66,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub(super) const NONE: Limits = Limits { bytes: usize::MAX, items: usize::MAX };
+    pub(crate) const NONE: Limits = Limits { bytes: usize::MAX, items: usize::MAX };
 
     /// These limits with another longest body.
     pub fn with_bytes(self, bytes: usize) -> Self {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::de::{self, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Payload;
 use super::exact::whole_number;
+use super::{Directions, Payload};
 use crate::Failure;
 
 /// A message on the wire. `P` is its payload: any `Serialize` type when encoding, and
@@ -72,7 +72,7 @@ pub(super) struct Written<'a, P> {
     #[serde(skip_serializing_if = "Option::is_none")]
     job: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    payload: Option<&'a P>,
+    pub(super) payload: Option<&'a P>,
     #[serde(skip_serializing_if = "Option::is_none")]
     raw: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -87,14 +87,20 @@ pub(super) struct Written<'a, P> {
     message: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     started: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) with: Option<&'a Directions>,
 }
 
 impl<'a, P> Written<'a, P> {
     /// The envelope marked raw, and the payload that is to follow it.
     pub(super) fn detach_payload(self) -> (Written<'a, ()>, Option<&'a P>) {
-        let Written { r#type, id, job, payload, raw: _, priority, timeout_ms, key, code, message, started } = self;
+        let Written { r#type, id, job, payload, raw: _, priority, timeout_ms, key, code, message, started, with } =
+            self;
         let raw = payload.map(|_| true);
-        (Written { r#type, id, job, payload: None, raw, priority, timeout_ms, key, code, message, started }, payload)
+        (
+            Written { r#type, id, job, payload: None, raw, priority, timeout_ms, key, code, message, started, with },
+            payload,
+        )
     }
 }
 
@@ -112,6 +118,7 @@ impl<P> Envelope<P> {
             code: None,
             message: None,
             started: None,
+            with: None,
         };
         let millis = |timeout: Duration| u64::try_from(timeout.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
         match self {

@@ -6,11 +6,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
-use super::{Codec, Envelope, Id, Limits, Payload, SubmitEnvelope, bad_frame, cbor, json};
+use super::{Codec, Envelope, Id, Incoming, Limits, Payload, SubmitEnvelope, bad_frame, cbor, control, json};
 use crate::{Error, Failure};
 
-const NAMES: [&str; 11] =
-    ["type", "id", "job", "payload", "priority", "timeout_ms", "key", "raw", "code", "message", "started"];
+const NAMES: [&str; 12] =
+    ["type", "id", "job", "payload", "priority", "timeout_ms", "key", "raw", "code", "message", "started", "with"];
 
 pub(super) struct Fields<'a> {
     codec: Codec,
@@ -64,7 +64,22 @@ impl<'a> Fields<'a> {
     }
 
     /// `frame` is the buffer that the fields lie in, and `raw` the body of the frame after it.
-    pub(super) fn envelope(&self, frame: &Bytes, raw: Option<Bytes>) -> Result<Envelope, Error> {
+    pub(super) fn incoming(&self, frame: &Bytes, body: &[u8], raw: Option<Bytes>) -> Result<Incoming, Error> {
+        let kind = self.required::<String>("type")?;
+        if control::TYPES.contains(&kind.as_str()) {
+            let control =
+                if body.len() <= control::LONGEST { self.codec.decode(body) } else { Err("it is too long".into()) };
+            return control
+                .map(Incoming::Control)
+                .map_err(|cause| bad_frame(format!("the {kind} envelope is wrong: {cause}")));
+        }
+        let beside = self.bytes(if kind == "error" { "payload" } else { "with" });
+        let beside =
+            beside.map(|bytes| Payload { codec: Some(self.codec), items: self.items, bytes: frame.slice_ref(bytes) });
+        Ok(Incoming::Envelope(self.envelope(&kind, frame, raw)?, beside))
+    }
+
+    fn envelope(&self, kind: &str, frame: &Bytes, raw: Option<Bytes>) -> Result<Envelope, Error> {
         let payload = match (raw, self.bytes("payload")) {
             (Some(_), Some(_)) => return Err(bad_frame("an envelope marked raw has a payload of its own")),
             (Some(bytes), None) => Payload { codec: None, bytes, items: 1 },
@@ -74,7 +89,7 @@ impl<'a> Fields<'a> {
                 bytes: inline.map_or(Bytes::from_static(self.codec.null()), |bytes| frame.slice_ref(bytes)),
             },
         };
-        match self.required::<String>("type")?.as_str() {
+        match kind {
             "submit" => Ok(Envelope::Submit(SubmitEnvelope {
                 id: self.required("id")?,
                 job: self.required("job")?,

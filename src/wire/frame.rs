@@ -6,8 +6,8 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::fields::Fields;
-use super::header::{HEADER_LEN, Header};
-use super::{Codec, Envelope, Id, Limits, Peer, bad_frame};
+use super::header::{HEADER_LEN, Header, reply_codec};
+use super::{Codec, Control, Envelope, Id, Limits, Payload, Peer, bad_frame};
 use crate::Error;
 
 /// The bytes of one envelope's frame, and of the raw frame after it if it is marked `raw`.
@@ -25,10 +25,16 @@ impl actix::Message for Frame {
 }
 
 /// A frame that could not be decoded.
-pub(super) struct Rejection {
+pub(crate) struct Rejection {
     /// The sender's id, if it could be read.
-    pub(super) id: Option<Id>,
-    pub(super) error: Error,
+    pub(crate) id: Option<Id>,
+    pub(crate) error: Error,
+}
+
+pub(crate) enum Incoming {
+    /// With a submit's directions, or an error's payload.
+    Envelope(Envelope, Option<Payload>),
+    Control(Control),
 }
 
 impl Frame {
@@ -101,18 +107,26 @@ impl Frame {
     ///
     /// `bad_frame` or `too_large`, with the cause.
     pub fn decode_within(&self, limits: Limits) -> Result<Envelope, Error> {
-        self.read(limits).map_err(|rejection| rejection.error)
+        match self.read(limits).map_err(|rejection| rejection.error)? {
+            Incoming::Envelope(envelope, _) => Ok(envelope),
+            Incoming::Control(_) => Err(bad_frame("the envelope manages a connection, and is not about a job")),
+        }
     }
 
-    pub(super) fn read(&self, limits: Limits) -> Result<Envelope, Rejection> {
+    pub(crate) fn read(&self, limits: Limits) -> Result<Incoming, Rejection> {
         let anonymous = |error| Rejection { id: None, error };
         let (header, body, rest) = first_frame(&self.bytes, limits).map_err(anonymous)?;
         let codec = header.codec.ok_or_else(|| anonymous(bad_frame("a raw frame has no envelope before it")))?;
         let (fields, split) = Fields::split(codec, body, limits);
         split
             .and_then(|()| raw_payload(rest, fields.is_raw()?, limits))
-            .and_then(|raw| fields.envelope(&self.bytes, raw.map(|raw| self.bytes.slice_ref(raw))))
+            .and_then(|raw| fields.incoming(&self.bytes, body, raw.map(|raw| self.bytes.slice_ref(raw))))
             .map_err(|error| Rejection { id: fields.id(), error })
+    }
+
+    /// The codec to answer in, even if the frame is bad.
+    pub(crate) fn codec(&self) -> Codec {
+        reply_codec(&self.bytes)
     }
 
     /// Marks the frame as coming from `peer`, for the pool address.

@@ -6,7 +6,7 @@ use crate::Error;
 /// The protocol version, the first byte of every frame.
 pub const VERSION: u8 = 1;
 
-pub(super) const HEADER_LEN: usize = 6;
+pub(crate) const HEADER_LEN: usize = 6;
 
 const JSON: u8 = 0;
 const RAW: u8 = 2;
@@ -38,12 +38,7 @@ impl Header {
 
     pub(super) fn write(self, limits: Limits) -> Result<[u8; HEADER_LEN], Error> {
         let [a, b, c, d] = self.check_length(limits)?.to_le_bytes();
-        let codec = match self.codec {
-            Some(Codec::Json) => JSON,
-            Some(Codec::Cbor) => CBOR,
-            None => RAW,
-        };
-        Ok([VERSION, codec, a, b, c, d])
+        Ok([VERSION, self.codec.map_or(RAW, Codec::byte), a, b, c, d])
     }
 
     pub(super) fn frame_len(self) -> usize {
@@ -56,6 +51,20 @@ impl Header {
             cause: format!("the frame's body is {} bytes, and the limit is {limit}", self.body_len),
         })
     }
+}
+
+impl Codec {
+    pub(super) fn byte(self) -> u8 {
+        match self {
+            Codec::Json => JSON,
+            Codec::Cbor => CBOR,
+        }
+    }
+}
+
+/// The length of the frame that has this header.
+pub(crate) fn frame_len(header: &[u8; HEADER_LEN], limits: Limits) -> Result<usize, Error> {
+    Header::read(header, limits).map(|header| header.map_or(HEADER_LEN, Header::frame_len))
 }
 
 /// The codec to answer `frame` in, even if it is bad.

@@ -40,6 +40,8 @@
 mod call;
 mod cbor;
 mod codec;
+mod control;
+mod directions;
 mod envelope;
 mod exact;
 mod fields;
@@ -55,20 +57,26 @@ mod stream;
 
 pub(crate) use self::call::Call;
 pub use self::codec::{Codec, Limits, Payload};
+pub(crate) use self::control::{Control, Hello};
+pub(crate) use self::directions::{Directions, Origin};
 pub use self::envelope::{Envelope, Id, SubmitEnvelope};
 pub use self::frame::Frame;
+pub(crate) use self::frame::{Incoming, Rejection};
 pub use self::header::VERSION;
+pub(crate) use self::header::{HEADER_LEN, frame_len};
 pub use self::peer::Peer;
 pub(crate) use self::peer::{IdInFlight, Restrictions};
 pub use self::registry::JobRegistry;
-pub(crate) use self::registry::Registered;
+pub(crate) use self::registry::{Portable, Registered};
+pub(crate) use self::reply::error_frame;
+pub(crate) use self::request::{ReplyBy, Request};
 pub use self::stream::{FrameCodec, StreamError};
 use crate::Error;
 
 /// Decoding a longer frame on the Scheduler's thread could make a deadline late by a millisecond.
 pub(crate) const LONGEST_DECODED_INLINE: usize = 64 * 1024;
 
-fn bad_frame(cause: impl AsRef<str>) -> Error {
+pub(crate) fn bad_frame(cause: impl AsRef<str>) -> Error {
     Error::BadFrame { cause: excerpt(cause.as_ref()) }
 }
 

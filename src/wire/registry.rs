@@ -1,36 +1,79 @@
-//! The jobs that can be named from outside the program.
+//! The jobs that can be named from outside the program, or sent out of it.
 
-use std::collections::HashMap;
+use std::any::{Any, TypeId};
 use std::fmt::{self, Debug};
 use std::marker::PhantomData;
 
+use foldhash::HashMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::call::{Admit, Call};
 use super::request::Request;
-use super::{SubmitEnvelope, excerpt};
+use super::{Codec, Directions, Envelope, Frame, Limits, Payload, SubmitEnvelope, excerpt};
+use crate::engine::Admitted;
 use crate::{Error, Job, StartError};
 
-/// What is known of a job whose type is not.
+/// What is known of a job by its name.
 #[derive(Clone, Copy)]
-pub(super) struct Entry {
-    pub(super) admit_frame: fn(Request, SubmitEnvelope),
+pub(crate) struct Entry {
+    pub(super) admit_frame: fn(Request, SubmitEnvelope) -> Option<Admitted>,
     pub(super) admit_call: Admit,
+    pub(crate) is_async: bool,
 }
 
-/// A registry without its type of state.
-pub(crate) struct Registered(HashMap<String, Entry>);
+/// What is known of a job by its type: its serde code, for those who lack the bounds.
+pub(crate) struct Portable<J: Job> {
+    pub(crate) name: String,
+    pub(crate) write: WriteJob<J>,
+    pub(crate) read_output: fn(&Payload) -> Result<J::Output, Error>,
+    pub(crate) error: Option<ErrorCodec<J::Error>>,
+}
 
-impl Registered {
-    pub(super) fn get(&self, name: &str) -> Result<Entry, Error> {
-        self.0.get(name).copied().ok_or_else(|| Error::UnknownJob { name: excerpt(name) })
+type WriteJob<J> = fn(SubmitEnvelope<&J>, &Directions, Codec, Limits) -> Result<Frame, Error>;
+type WriteError<E> = fn(&Envelope<E>, &E, Codec, Limits) -> Result<Frame, Error>;
+
+pub(crate) struct ErrorCodec<E> {
+    pub(super) write: WriteError<E>,
+    pub(crate) read: fn(&Payload) -> Result<E, Error>,
+}
+
+impl<E> Clone for ErrorCodec<E> {
+    fn clone(&self) -> Self {
+        *self
     }
 }
 
-/// The jobs that frames and HTTP requests may name, for [`Builder::jobs`](crate::Builder::jobs).
+impl<E> Copy for ErrorCodec<E> {}
+
+/// A registry without its type of state.
+#[derive(Default)]
+pub(crate) struct Registered {
+    by_name: HashMap<String, Entry>,
+    /// A `Portable<J>` by the id of its `J`.
+    by_type: HashMap<TypeId, Box<dyn Any + Send + Sync>>,
+}
+
+impl Registered {
+    pub(crate) fn get(&self, name: &str) -> Result<Entry, Error> {
+        self.by_name.get(name).copied().ok_or_else(|| Error::UnknownJob { name: excerpt(name) })
+    }
+
+    pub(crate) fn portable<J: Job>(&self) -> Option<&Portable<J>> {
+        self.by_type.get(&TypeId::of::<J>())?.downcast_ref()
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.by_name.keys().cloned().collect();
+        names.sort();
+        names
+    }
+}
+
+/// The jobs that frames and HTTP requests may name, and that can cross to another process. For
+/// [`Builder::jobs`](crate::Builder::jobs).
 pub struct JobRegistry<S = ()> {
-    jobs: HashMap<String, Entry>,
+    pub(crate) jobs: Registered,
     registered_twice: Option<String>,
     state: PhantomData<fn(&mut S)>,
 }
@@ -38,19 +81,50 @@ pub struct JobRegistry<S = ()> {
 impl<S> JobRegistry<S> {
     /// A registry with no jobs.
     pub fn new() -> Self {
-        JobRegistry { jobs: HashMap::new(), registered_twice: None, state: PhantomData }
+        JobRegistry { jobs: Registered::default(), registered_twice: None, state: PhantomData }
     }
 
-    /// Lets frames run `J` under `name`. A frame's payload is the job's value.
+    /// Registers `J` under `name`. A frame's payload is the job's value. From another process, the
+    /// job's own error comes back as text, in [`Error::FailedElsewhere`].
     #[must_use]
-    pub fn register<J>(mut self, name: impl Into<String>) -> Self
+    pub fn register<J>(self, name: impl Into<String>) -> Self
     where
-        J: Job<State = S> + Serialize + DeserializeOwned,
-        J::Output: Serialize + DeserializeOwned,
+        J: Job<State = S, Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
     {
-        let name = name.into();
-        let entry = Entry { admit_frame: Request::admit::<J>, admit_call: Call::admit_as::<J> };
-        if self.jobs.insert(name.clone(), entry).is_some() {
+        self.add::<J>(name.into(), None)
+    }
+
+    /// As [`register`](Self::register), for a job whose own error can cross as a value, and so
+    /// comes back as [`Error::Failed`].
+    #[must_use]
+    pub fn register_with_error<J>(self, name: impl Into<String>) -> Self
+    where
+        J: Job<State = S, Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
+        J::Error: Serialize + DeserializeOwned,
+    {
+        let write: WriteError<J::Error> = |envelope, error, codec, limits| {
+            let mut written = envelope.written();
+            written.payload = Some(error);
+            Frame::write(&written, None, codec, limits)
+        };
+        self.add::<J>(name.into(), Some(ErrorCodec { write, read: Payload::decode }))
+    }
+
+    fn add<J>(mut self, name: String, error: Option<ErrorCodec<J::Error>>) -> Self
+    where
+        J: Job<Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
+    {
+        let write: WriteJob<J> = |submit, directions, codec, limits| {
+            let envelope = Envelope::Submit(submit);
+            let mut written = envelope.written();
+            written.with = Some(directions);
+            Frame::write(&written, None, codec, limits)
+        };
+        let portable = Portable { name: name.clone(), write, read_output: Payload::decode, error };
+        self.jobs.by_type.insert(TypeId::of::<J>(), Box::new(portable));
+        let is_async = J::START_ASYNC.is_some();
+        let entry = Entry { admit_frame: Request::admit_as::<J>, admit_call: Call::admit_as::<J>, is_async };
+        if self.jobs.by_name.insert(name.clone(), entry).is_some() {
             self.registered_twice = Some(name);
         }
         self
@@ -60,10 +134,6 @@ impl<S> JobRegistry<S> {
         self.registered_twice.as_ref().map_or(Ok(()), |name| {
             Err(StartError::Setting { setting: "jobs", problem: format!("registers {name:?} twice") })
         })
-    }
-
-    pub(crate) fn into_registered(self) -> Registered {
-        Registered(self.jobs)
     }
 }
 
@@ -75,6 +145,6 @@ impl<S> Default for JobRegistry<S> {
 
 impl<S> Debug for JobRegistry<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.jobs.keys()).finish()
+        f.debug_set().entries(self.jobs.names()).finish()
     }
 }

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use serde::Serialize;
 
 use super::peer::IdInFlight;
+use super::registry::ErrorCodec;
 use super::{Codec, Envelope, Frame, Id, Limits, cbor, excerpt};
 use crate::contain::{contain, discard};
 use crate::engine::MakeReply;
@@ -23,23 +24,36 @@ pub(super) struct ReplyTo {
     pub(super) _in_flight: Option<IdInFlight>,
 }
 
-impl<T: Serialize, E: Display> MakeReply<T, E> for ReplyTo {
+/// With the way to send the job's own error as a value, if there is one.
+impl<T: Serialize, E: Display + 'static> MakeReply<T, E> for (ReplyTo, Option<ErrorCodec<E>>) {
     type Reply = Frame;
     const IS_PROMPT: bool = false;
 
     fn make_reply(self, outcome: Outcome<T, E>) -> Frame {
-        let encoded = match &outcome {
-            Ok(output) => contain(|| self.result(output))
-                .unwrap_or_else(|cause| Err(Error::BadOutput { cause }))
-                .map_err(|error| self.failure(&error)),
-            Err(error) => Err(self.failure(error)),
-        };
-        discard(outcome);
-        encoded.unwrap_or_else(|failure| error_frame(Some(self.id), failure, self.codec, self.limits))
+        let (reply_to, error_codec) = self;
+        reply_to.frame(outcome, error_codec)
     }
 }
 
 impl ReplyTo {
+    fn frame<T: Serialize, E: Display>(self, outcome: Outcome<T, E>, error_codec: Option<ErrorCodec<E>>) -> Frame {
+        let encoded = match &outcome {
+            Ok(output) => contain(|| self.result(output))
+                .unwrap_or_else(|cause| Err(Error::BadOutput { cause }))
+                .map_err(|error| self.failure(&error)),
+            Err(error) => {
+                let envelope = Envelope::Error { id: Some(self.id.clone()), failure: self.failure(error) };
+                let own = if let Error::Failed(own) = error { error_codec.zip(Some(own)) } else { None };
+                let typed = own.and_then(|(codec, own)| {
+                    contain(|| (codec.write)(&envelope, own, self.codec, self.limits)).ok()?.ok()
+                });
+                typed.ok_or_else(|| self.failure(error))
+            }
+        };
+        discard(outcome);
+        encoded.unwrap_or_else(|failure| error_frame(Some(self.id), failure, self.codec, self.limits))
+    }
+
     fn failure<E: Display>(&self, error: &Error<E>) -> Failure {
         if self.is_restricted { Failure::for_clients(error) } else { error.into() }
     }
@@ -59,7 +73,7 @@ impl ReplyTo {
     }
 }
 
-pub(super) fn error_frame(id: Option<Id>, mut failure: Failure, codec: Codec, limits: Limits) -> Frame {
+pub(crate) fn error_frame(id: Option<Id>, mut failure: Failure, codec: Codec, limits: Limits) -> Frame {
     // JSON may write six bytes for each.
     if failure.message.len() > limits.bytes.min(u32::MAX as usize) / 8 {
         failure.message = excerpt(&failure.message);

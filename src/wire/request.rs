@@ -6,87 +6,124 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
-use super::header::reply_codec;
 use super::peer::IdInFlight;
 use super::reply::{ReplyTo, error_frame};
-use super::{Envelope, Frame, Id, Payload, SubmitEnvelope, bad_frame};
+use super::{Codec, Directions, Envelope, Frame, Id, Incoming, Payload, Peer, Rejection, SubmitEnvelope, bad_frame};
 use crate::contain::contain;
-use crate::engine::Engine;
+use crate::engine::{Admitted, Callback, Engine};
 use crate::{Error, Job, Submit};
+
+pub(crate) enum ReplyBy {
+    /// `None` for `do_send`. Dropping the receiver cancels the job.
+    Mail(Option<oneshot::Sender<Frame>>),
+    /// For a connection, whose peer is trusted with directions.
+    Callback(Callback<Frame>),
+}
+
+/// A frame that asks for a job.
+pub(crate) struct Request {
+    engine: Arc<Engine>,
+    codec: Codec,
+    wire_len: usize,
+    peer: Option<Peer>,
+    directions: Option<Payload>,
+    reply: ReplyBy,
+}
 
 impl Frame {
     /// Admits the job in this frame, or answers with the reason not to.
     pub(crate) fn admit(self, engine: Arc<Engine>, reply: Option<oneshot::Sender<Frame>>) {
-        let envelope = self.read(engine.settings.frames);
-        let request = Request { engine, frame: self, reply };
-        let not_a_request = || bad_frame("the pool takes only envelopes of type \"submit\"");
-        match envelope {
-            Ok(Envelope::Submit(submit)) => match request.engine.jobs.get(&submit.job) {
-                Ok(job) => (job.admit_frame)(request, submit),
-                Err(error) => request.refuse(Some(submit.id), error),
-            },
-            Ok(Envelope::Result { id, .. }) => request.refuse(Some(id), not_a_request()),
-            Ok(Envelope::Error { id, .. }) => request.refuse(id, not_a_request()),
-            Err(rejection) => request.refuse(rejection.id, rejection.error),
-        }
+        let incoming = self.read(engine.settings.frames);
+        Request::new(engine, &self, ReplyBy::Mail(reply)).admit(incoming);
     }
 }
 
-pub(super) struct Request {
-    engine: Arc<Engine>,
-    frame: Frame,
-    reply: Option<oneshot::Sender<Frame>>,
-}
-
 impl Request {
-    pub(super) fn admit<J>(self, envelope: SubmitEnvelope)
+    pub(crate) fn new(engine: Arc<Engine>, frame: &Frame, reply: ReplyBy) -> Self {
+        Request {
+            engine,
+            codec: frame.codec(),
+            wire_len: frame.as_bytes().len(),
+            peer: frame.peer.clone(),
+            directions: None,
+            reply,
+        }
+    }
+
+    /// `incoming` is what the frame was read as. A mailed job is not given back.
+    pub(crate) fn admit(mut self, incoming: Result<Incoming, Rejection>) -> Option<Admitted> {
+        let not_a_request = || bad_frame("the pool takes only envelopes of type \"submit\"");
+        let (id, error) = match incoming {
+            Ok(Incoming::Envelope(Envelope::Submit(submit), directions)) => match self.engine.jobs.get(&submit.job) {
+                Ok(job) => {
+                    self.directions = directions.filter(|_| matches!(self.reply, ReplyBy::Callback(_)));
+                    return (job.admit_frame)(self, submit);
+                }
+                Err(error) => (Some(submit.id), error),
+            },
+            Ok(Incoming::Envelope(Envelope::Result { id, .. }, _)) => (Some(id), not_a_request()),
+            Ok(Incoming::Envelope(Envelope::Error { id, .. }, _)) => (id, not_a_request()),
+            Ok(Incoming::Control(_)) => (None, not_a_request()),
+            Err(Rejection { id, error }) => (id, error),
+        };
+        self.refuse(id, error)
+    }
+
+    pub(super) fn admit_as<J>(self, envelope: SubmitEnvelope) -> Option<Admitted>
     where
-        J: Job + Serialize + DeserializeOwned,
-        J::Output: Serialize + DeserializeOwned,
+        J: Job<Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
     {
         let (submit, in_flight) = match self.prepare::<J>(&envelope) {
             Ok(prepared) => prepared,
             Err(error) => return self.refuse(Some(envelope.id), error),
         };
         let reply_to = ReplyTo {
-            codec: reply_codec(self.frame.as_bytes()),
+            codec: self.codec,
             raw: envelope.payload.as_raw().is_some(),
             id: envelope.id,
             limits: self.engine.settings.frames,
-            is_restricted: self.frame.peer.as_ref().is_some_and(|peer| peer.restrictions.is_some()),
+            is_restricted: self.peer.is_some_and(|peer| peer.restrictions.is_some()),
             _in_flight: in_flight,
         };
-        self.engine.admit_mailed(submit, reply_to, self.reply);
+        let maker = (reply_to, self.engine.jobs.portable::<J>().and_then(|portable| portable.error));
+        match self.reply {
+            ReplyBy::Callback(callback) => return self.engine.admit_with_callback(submit, maker, callback),
+            ReplyBy::Mail(sender) => self.engine.admit_mailed(submit, maker, sender),
+        }
+        None
     }
 
     fn prepare<J>(&self, envelope: &SubmitEnvelope) -> Result<(Submit<J>, Option<IdInFlight>), Error>
     where
-        J: Job + Serialize + DeserializeOwned,
-        J::Output: Serialize + DeserializeOwned,
+        J: Job<Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
     {
-        let peer = self.frame.peer.as_ref();
+        let peer = self.peer.as_ref();
         let in_flight = peer.map(|peer| peer.claim(&envelope.id)).transpose()?;
-        let mut submit = envelope.payload.to_submit::<J>(self.frame.as_bytes().len())?;
+        let mut submit = envelope.payload.to_submit::<J>(self.wire_len)?;
         (submit.basics.priority, submit.basics.timeout) = (envelope.priority, envelope.timeout);
         if let Some(restrictions) = peer.and_then(|peer| peer.restrictions.as_ref()) {
             restrictions.check(envelope.priority, envelope.key.is_some()).map_err(bad_frame)?;
             submit.basics.timeout = envelope.timeout.or(Some(restrictions.timeout));
         }
-        if let Some(key) = &envelope.key {
-            submit = contain(|| submit.idempotency_key(key)).map_err(|panic| unreadable(&panic))?;
-            if let Some(scope) = peer.and_then(|peer| peer.scope) {
-                submit = submit.key_scope_digest(scope);
-            }
-        }
-        Ok((submit, in_flight))
+        let directions = self.directions.as_ref().map(Payload::decode::<Directions>).transpose()?.unwrap_or_default();
+        // Taking a key serializes the job.
+        let with_options = || match (&envelope.key, peer.and_then(|peer| peer.scope), directions.apply(submit)) {
+            (Some(key), Some(scope), submit) => submit.idempotency_key(key).key_scope_digest(scope),
+            (Some(key), None, submit) => submit.idempotency_key(key),
+            (None, _, submit) => submit,
+        };
+        Ok((contain(with_options).map_err(|panic| unreadable(&panic))?, in_flight))
     }
 
-    fn refuse(self, id: Option<Id>, error: Error) {
+    fn refuse(self, id: Option<Id>, error: Error) -> Option<Admitted> {
         let error = self.engine.count_refusal(error);
-        if let Some(reply) = self.reply {
-            let codec = reply_codec(self.frame.as_bytes());
-            _ = reply.send(error_frame(id, (&error).into(), codec, self.engine.settings.frames));
+        let frame = || error_frame(id, (&error).into(), self.codec, self.engine.settings.frames);
+        match self.reply {
+            ReplyBy::Callback(callback) => callback(frame(), Some(error.kind())),
+            ReplyBy::Mail(Some(sender)) => _ = sender.send(frame()),
+            ReplyBy::Mail(None) => {}
         }
+        None
     }
 }
 

@@ -20,12 +20,18 @@ pub struct FrameCodec {
     limits: Limits,
     /// The length of the envelope's frame at the front of the buffer, while its raw frame arrives.
     awaiting_raw: Option<usize>,
+    has_no_raw_frames: bool,
 }
 
 impl FrameCodec {
     /// A codec that holds frames to `limits`. [`FrameCodec::default`] has the default ones.
     pub fn new(limits: Limits) -> Self {
-        FrameCodec { limits, awaiting_raw: None }
+        FrameCodec { limits, awaiting_raw: None, has_no_raw_frames: false }
+    }
+
+    /// For a stream that has no raw frames, which saves scanning each envelope for its mark.
+    pub(crate) fn without_raw_frames(limits: Limits) -> Self {
+        FrameCodec { has_no_raw_frames: true, ..FrameCodec::new(limits) }
     }
 
     fn is_marked_raw(&self, header: Header, frame: &[u8]) -> bool {
@@ -39,7 +45,7 @@ impl FrameCodec {
             None => {
                 let Some(header) = Header::read(buffer, self.limits)? else { return Ok(None) };
                 let Some(frame) = buffer.get(..header.frame_len()) else { return Ok(None) };
-                if !self.is_marked_raw(header, frame) {
+                if self.has_no_raw_frames || !self.is_marked_raw(header, frame) {
                     return Ok(Some(frame.len()));
                 }
                 *self.awaiting_raw.insert(frame.len())

@@ -327,7 +327,7 @@ fn a_retry_begins_a_new_family() {
         type Error = Error;
 
         fn run(self, state: &mut (), cx: &JobContext) -> Result<u32, Error> {
-            let child = job_fn(|_, cx| if cx.attempt() < 2 { Err(Error::WorkerLost) } else { Ok(cx.attempt()) });
+            let child = job_fn(|_, cx| if cx.attempt() < 2 { Err(Error::LedgerFull) } else { Ok(cx.attempt()) });
             Ok(cx.wait(cx.spawn(child), state)?)
         }
     }

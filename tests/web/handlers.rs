@@ -74,7 +74,7 @@ fn each_error_has_its_status() {
         (Error::Unavailable { cause: "the password is wrong".into() }, 503, Some("5")),
         (Error::Timeout { started: true }, 504, None),
         (Error::KeyReused, 422, None),
-        (Error::WorkerLost, 500, None),
+        (Error::WorkerLost { cause: "signal 9".into() }, 500, None),
     ];
     let errors = expected.clone().map(|(error, ..)| error);
     let server = Server::start(move |routes| {

@@ -53,7 +53,7 @@ function showTree({ tree, stats, has_controls, stuck_after }, onRestart) {
     }
   }
   tree.workers.forEach((worker, index) => {
-    const row = showActor(names[index], root, worker, counted(worker.jobs_run, "job"));
+    const row = showActor(names[index], root, worker, `${worker.process ? `pid ${worker.process.pid} · ` : ""}${counted(worker.jobs_run, "job")}`);
     const place = root.children[2 + index];
     if (place !== row.item) place.before(row.item);
     const age = worker.job && seconds(worker.job.age);

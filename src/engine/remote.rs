@@ -1,0 +1,65 @@
+//! Jobs that run in another process: a worker's, or that of the pool that this one is attached to.
+
+use std::sync::Arc;
+
+use super::caller::Caller;
+use super::extras::Extras;
+use super::running::Attempt;
+use super::submission::Submission;
+use super::{Task, Turn};
+use crate::clock::{self, Time};
+use crate::contain::{contain, discard};
+use crate::settings::Site;
+use crate::wire::{Codec, Directions, Frame, Origin, Payload, Portable, SubmitEnvelope};
+use crate::{Error, Job, JobId};
+
+/// The frame that asks for the job, or the reason that it cannot be sent.
+pub(crate) type Packed = Result<Frame, Error>;
+
+impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
+    fn remote_parts<'a>(&'a self, turn: &Turn<'a>) -> (&'a Extras<J>, &'a Portable<J>) {
+        self.extras.as_deref().zip(turn.engine.jobs.portable()).expect("only registered jobs are admitted, with extras")
+    }
+
+    pub(super) fn pack_job(&self, turn: &Turn<'_>, id: u64, codec: Codec) -> Packed {
+        let (Attempt { job, spare }, (extras, portable)) = (self.begin(turn)?, self.remote_parts(turn));
+        discard(spare);
+        let mut envelope = SubmitEnvelope::new(id, &portable.name, &job);
+        let mut directions = Directions { id: extras.options.id.clone(), ..Directions::default() };
+        if turn.engine.settings.queue.site == Site::Attached {
+            envelope.priority = extras.priority;
+            envelope.timeout = (extras.deadline != Time::NEVER).then(|| extras.deadline.since(clock::now()));
+            directions.forward(&extras.options, extras.may_be_retried(), self.attempt() == 1);
+        } else {
+            let number = if let JobId::Generated(number) = self.id(turn.number) { number } else { turn.number };
+            directions.origin = Some(Origin { number, attempt: self.attempt(), worker: turn.seat });
+        }
+        let packed = contain(|| (portable.write)(envelope, &directions, codec, turn.engine.settings.frames));
+        *self.job.lock() = Some(job);
+        packed.unwrap_or_else(|panic| Err(Error::BadFrame { cause: format!("writing the job panicked: {panic}") }))
+    }
+
+    pub(super) fn conclude_from(
+        self: Arc<Self>,
+        reply: Result<Payload, (Error, Option<Payload>)>,
+        turn: &mut Turn<'_>,
+    ) {
+        let (extras, portable) = self.remote_parts(turn);
+        let outcome = match reply {
+            Ok(output) => contain(|| (portable.read_output)(&output).map_err(|error| error.to_string()))
+                .flatten()
+                .map_err(|cause| Error::BadOutput { cause }),
+            Err((error, payload)) => {
+                let typed = portable
+                    .error
+                    .zip(payload)
+                    .and_then(|(codec, payload)| contain(|| (codec.read)(&payload)).ok()?.ok());
+                Err(typed.map_or(error.widen(), Error::Failed))
+            }
+        };
+        let mut job = self.take_job();
+        let spare = job.take_if(|_| extras.may_be_retried());
+        discard(job);
+        self.complete(outcome, spare, turn);
+    }
+}

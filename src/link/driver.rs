@@ -1,0 +1,406 @@
+//! A Worker's life when its jobs run at the far end of a socket.
+
+use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+use std::{io, thread};
+
+use bytes::BytesMut;
+use foldhash::HashMap;
+use futures_util::{SinkExt, StreamExt};
+use rustix::net::Shutdown;
+use tokio::time::{Instant, Sleep, sleep};
+use tokio_util::codec::Framed;
+
+use super::claims::Offers;
+use super::memory::{Inbound, Outbound};
+use super::process::Process;
+use crate::actors::StateFactory;
+use crate::clock::{self, Time, nanos};
+use crate::engine::{Desk, Engine, SharedTask, Turn};
+use crate::error::Code;
+use crate::policy::doubling_delay;
+use crate::queue::{Interruption, Look, Next, Numbered, Phase};
+use crate::wire::{Codec, Control, Envelope, Frame, FrameCodec, Id, Incoming, Payload, StreamError};
+use crate::{Error, ProcessNode};
+
+/// Jobs are sent ahead to cover about this much time, which is what a more urgent job may wait.
+const AHEAD_NANOS: u64 = 500_000;
+const MOST_AHEAD: usize = 128;
+/// Jobs that have been behind one job for this long are recalled.
+const PATIENCE: Duration = Duration::from_millis(2);
+/// The close's own grace has passed by then. It is longer than the close waits to name the jobs.
+const GRACE_ONCE_STOPPED: Duration = Duration::from_millis(200);
+/// A buffer that a long frame has grown is not kept.
+const MOST_KEPT_BYTES: usize = 1 << 20;
+
+type Reply = Result<Payload, (Error, Option<Payload>)>;
+
+/// What a handshake leaves.
+pub(super) struct Ends {
+    pub(super) stream: UnixStream,
+    /// With its grace. `None` if the far end is a pool that this one is attached to.
+    pub(super) process: Option<(Process, Duration)>,
+    pub(super) offers: Option<Offers>,
+    pub(super) memory: Option<(Outbound, Inbound)>,
+}
+
+struct Sent {
+    job: Numbered<SharedTask>,
+    at: Time,
+    is_async: bool,
+}
+
+pub(crate) struct Link {
+    engine: Arc<Engine>,
+    seat: usize,
+    desk: Arc<Desk>,
+    frames: Framed<tokio::net::UnixStream, FrameCodec>,
+    codec: Codec,
+    process: Option<(Process, Duration)>,
+    offers: Option<Offers>,
+    memory: Option<(Outbound, Inbound)>,
+    /// By their ids on this link, which count up.
+    in_flight: BTreeMap<u64, Sent>,
+    ids_by_number: HashMap<u64, u64>,
+    next_id: u64,
+    /// The jobs that have been asked to stop, and when their process is killed if they have not.
+    asked_to_stop: BTreeMap<u64, Time>,
+    last_reply: Time,
+    last_recall: Time,
+    /// A moving average of the time that each blocking job takes, with its share of the crossing.
+    nanos_per_job: u64,
+    timer: Pin<Box<Sleep>>,
+    timer_due: Time,
+    /// Why this side has ended the link, while its last replies are still read.
+    cut_because: Option<String>,
+    is_dead: bool,
+}
+
+impl Link {
+    /// `connect` is called inside the worker's own runtime.
+    pub(super) fn factory(
+        connect: impl Fn(&Arc<Engine>, usize) -> io::Result<Link> + Send + Sync + 'static,
+    ) -> StateFactory {
+        Arc::new(move |engine, seat, runtime| {
+            let _runtime = runtime.get()?.tokio_runtime().enter();
+            // A far end that comes up and dies at once must not be started in a tight loop.
+            if let Some(doublings) = engine.desk(seat).futile_lives.get().checked_sub(2) {
+                thread::sleep(doubling_delay(
+                    Duration::from_millis(25),
+                    Duration::from_secs(1),
+                    doublings.min(9) as u32,
+                    1.0,
+                ));
+            }
+            Ok(Box::new(connect(engine, seat).map_err(|error| error.to_string())?))
+        })
+    }
+
+    pub(super) fn new(engine: &Arc<Engine>, seat: usize, ends: Ends, node: ProcessNode) -> io::Result<Link> {
+        let (Ends { stream, process, offers, memory }, desk, codec) = (ends, engine.desk(seat), node.codec);
+        stream.set_nonblocking(true)?;
+        let frames = Framed::new(stream.try_into()?, FrameCodec::without_raw_frames(engine.settings.frames));
+        *desk.process.lock() = Some(Arc::new(node));
+        Ok(Link {
+            engine: engine.clone(),
+            seat,
+            desk,
+            frames,
+            codec,
+            process,
+            offers,
+            memory,
+            in_flight: BTreeMap::new(),
+            ids_by_number: HashMap::default(),
+            next_id: 0,
+            asked_to_stop: BTreeMap::new(),
+            last_reply: Time::default(),
+            last_recall: Time::default(),
+            nanos_per_job: 2 * AHEAD_NANOS,
+            timer: Box::pin(sleep(Duration::ZERO)),
+            timer_due: Time::NEVER,
+            cut_because: None,
+            is_dead: false,
+        })
+    }
+
+    /// Runs jobs until there is nothing to do (pending), or the worker is to leave (ready).
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        loop {
+            if self.process.as_ref().is_some_and(|(process, _)| process.poll_exit(cx).is_ready()) {
+                self.stop_reading();
+            }
+            if let Poll::Ready(broken_by) = self.read_replies(cx) {
+                self.bury(broken_by);
+                return Poll::Ready(());
+            }
+            let now = clock::now();
+            let is_stopped = self.pass_on_interruptions(now);
+            if self.recall_due() <= now {
+                self.recall();
+                self.nanos_per_job = self.nanos_per_job.max(2 * AHEAD_NANOS);
+            }
+            if self.kill_due() <= now {
+                self.cut("a job went on after it was told to stop".to_owned());
+            }
+            if self.cut_because.is_none() && (self.take_jobs(now) || is_stopped && self.in_flight.is_empty()) {
+                return Poll::Ready(());
+            }
+            self.write(cx);
+            if self.set_timer(cx).is_pending() {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    /// Ready once the stream has ended, with the cause unless it was the far end's closing.
+    fn read_replies(&mut self, cx: &mut Context<'_>) -> Poll<Option<String>> {
+        let (mut replies, mut end) = (Vec::new(), Poll::Pending);
+        while end.is_pending()
+            && let Poll::Ready(frame) = self.frames.poll_next_unpin(cx)
+        {
+            match frame {
+                Some(Ok(frame)) => match self.read_reply(frame) {
+                    Ok(reply) => replies.extend(reply),
+                    Err(cause) => end = Poll::Ready(Some(format!("it broke the protocol: {cause}"))),
+                },
+                // A frame that is cut short is the mark of a death, which has a better cause.
+                Some(Err(StreamError::Frame(error)))
+                    if !super::has_hung_up(self.frames.get_ref(), Some(&Default::default())) =>
+                {
+                    end = Poll::Ready(Some(format!("it broke the protocol: {error}")));
+                }
+                None | Some(Err(_)) => end = Poll::Ready(None),
+            }
+        }
+        if !replies.is_empty() {
+            self.conclude_all(replies);
+        }
+        end
+    }
+
+    fn read_reply(&mut self, frame: Frame) -> Result<Option<(Sent, Reply)>, String> {
+        let limits = self.engine.settings.frames;
+        let (id, reply) = match (frame.read(limits), &mut self.memory) {
+            (Ok(Incoming::Envelope(Envelope::Result { id, payload }, _)), _) => (id, Ok(payload)),
+            (Ok(Incoming::Envelope(Envelope::Error { id, failure }, payload)), _) => {
+                (id.ok_or_else(|| failure.to_string())?, Err((failure.into_error(), payload)))
+            }
+            (Ok(Incoming::Control(Control::Shared { len })), Some((_, inbound))) if len > frame.as_bytes().len() => {
+                let frame = inbound.fetch(len, limits).map_err(|error| error.to_string())?;
+                self.send(Control::Freed.to_frame(self.codec));
+                return self.read_reply(frame);
+            }
+            (Ok(Incoming::Control(Control::Freed)), Some((outbound, _))) => {
+                outbound.free();
+                return Ok(None);
+            }
+            (Ok(_), _) => return Err("it sent an envelope that only the other side may".to_owned()),
+            (Err(rejection), _) => {
+                let cause = rejection.error.to_string();
+                (rejection.id.ok_or(&cause)?, Err((Error::BadOutput { cause }, None)))
+            }
+        };
+        let number = if let Id::Integer(number) = id { u64::try_from(number).ok() } else { None };
+        let sent = number
+            .and_then(|id| self.forget(id))
+            .ok_or_else(|| format!("it answered {id:?}, which is not in flight"))?;
+        Ok(Some((sent, reply)))
+    }
+
+    fn forget(&mut self, id: u64) -> Option<Sent> {
+        self.asked_to_stop.remove(&id);
+        self.in_flight.remove(&id).inspect(|sent| _ = self.ids_by_number.remove(&sent.job.number))
+    }
+
+    fn conclude_all(&mut self, replies: Vec<(Sent, Reply)>) {
+        let now = clock::now();
+        // Blocking jobs run one after another, and replies that come together share the time evenly.
+        let each = now.nanos_since(replies[0].0.at.max(self.last_reply)) / replies.len() as u64;
+        let weight = replies.len().min(4) as u64;
+        self.nanos_per_job = (self.nanos_per_job * (8 - weight) + each.min(nanos(PATIENCE)) * weight) / 8;
+        self.last_reply = now;
+        self.desk.futile_lives.set(0);
+        let has_panicked =
+            replies.iter().any(|(_, reply)| reply.as_ref().is_err_and(|(error, _)| error.kind() == Code::Panicked));
+        for (Sent { job, at, is_async }, reply) in replies {
+            self.conclude(job, reply, if is_async { at } else { Time(clock::now().0.saturating_sub(each)) });
+        }
+        if has_panicked {
+            self.recall();
+        }
+    }
+
+    fn conclude(&self, job: Numbered<SharedTask>, reply: Reply, started: Time) {
+        job.task.conclude(reply, &mut Turn::new(&self.engine, self.seat, job.number, Some(started)));
+    }
+
+    /// Says whether the pool has stopped.
+    fn pass_on_interruptions(&mut self, now: Time) -> bool {
+        let (interrupted, is_stopped) =
+            self.engine.update(|queue| (queue.take_newly_interrupted(self.seat), queue.phase() == Phase::Stopped));
+        if !interrupted.is_empty() {
+            // So that one which has not started never does.
+            self.recall();
+        }
+        for (number, reason) in interrupted {
+            let Some(&id) = self.ids_by_number.get(&number) else { continue };
+            let grace = self.process.as_ref().map_or(Duration::MAX, |(_, grace)| *grace);
+            self.asked_to_stop.insert(id, now.after(grace));
+            self.send(Control::Cancel { id: id.into(), leave: reason != Interruption::Cancelled }.to_frame(self.codec));
+        }
+        if is_stopped {
+            self.asked_to_stop.values_mut().for_each(|due| *due = now.after(GRACE_ONCE_STOPPED).min(*due));
+        }
+        is_stopped
+    }
+
+    fn kill_due(&self) -> Time {
+        self.asked_to_stop.values().copied().min().filter(|_| self.cut_because.is_none()).unwrap_or(Time::NEVER)
+    }
+
+    fn recall_due(&self) -> Time {
+        match self.in_flight.first_key_value() {
+            Some((_, first)) if self.in_flight.len() > 1 && !first.is_async => {
+                first.at.max(self.last_reply).max(self.last_recall).after(PATIENCE)
+            }
+            _ => Time::NEVER,
+        }
+    }
+
+    fn recall(&mut self) {
+        let unclaimed = self.offers.as_mut().map(Offers::withdraw).unwrap_or_default();
+        unclaimed.into_iter().for_each(|id| self.take_back(id));
+        self.last_recall = clock::now();
+    }
+
+    fn take_back(&mut self, id: u64) {
+        let Some(Sent { job, at, .. }) = self.forget(id) else { return };
+        job.task.unpack(&self.engine, self.seat);
+        if !self.engine.update(|queue| queue.recall(self.seat, job.number, clock::now())) {
+            self.conclude(job, Err((Error::Cancelled { started: false }, None)), at);
+        }
+    }
+
+    /// Says whether the worker is to leave.
+    fn take_jobs(&mut self, now: Time) -> bool {
+        while self.in_flight.first_key_value().is_none_or(|(_, first)| first.is_async) {
+            match self.engine.take(self.seat, Look::Last) {
+                Next::Run(job) => self.send_job(job, false, now),
+                Next::Host(job) => self.send_job(job, true, now),
+                Next::Leave => return true,
+                Next::Park => break,
+                _ => {}
+            }
+        }
+        let room =
+            ((AHEAD_NANOS / self.nanos_per_job.max(1)) as usize).min(MOST_AHEAD).saturating_sub(self.in_flight.len());
+        if room > 0 && self.offers.is_some() && self.asked_to_stop.is_empty() && !self.in_flight.is_empty() {
+            let ahead = self.engine.update(|queue| queue.take_ahead(self.seat, room, now));
+            ahead.into_iter().for_each(|job| self.send_job(job, false, now));
+        }
+        false
+    }
+
+    fn send_job(&mut self, job: Numbered<SharedTask>, is_async: bool, now: Time) {
+        let id = self.next_id;
+        match job.task.pack(&Turn::new(&self.engine, self.seat, job.number, Some(now)), id, self.codec) {
+            Ok(frame) => self.send(frame),
+            Err(error) => return self.conclude(job, Err((error, None)), now),
+        }
+        self.next_id += 1;
+        self.offers.iter_mut().for_each(|offers| offers.add(id));
+        self.ids_by_number.insert(job.number, id);
+        self.in_flight.insert(id, Sent { job, at: now, is_async });
+    }
+
+    fn send(&mut self, frame: Frame) {
+        let frame = if let Some((outbound, _)) = &mut self.memory { outbound.stow(frame, self.codec) } else { frame };
+        self.frames.write_buffer_mut().extend_from_slice(frame.as_bytes());
+    }
+
+    fn write(&mut self, cx: &mut Context<'_>) {
+        let offered = self.offers.as_mut().map_or(Ok(()), Offers::flush);
+        if offered.is_err() || matches!(self.frames.poll_flush_unpin(cx), Poll::Ready(Err(_))) {
+            self.frames.write_buffer_mut().clear();
+            self.stop_reading();
+        }
+        let release = |buffer: &mut BytesMut| {
+            if buffer.is_empty() && buffer.try_reclaim(MOST_KEPT_BYTES) {
+                *buffer = BytesMut::with_capacity(8192);
+            }
+        };
+        release(self.frames.read_buffer_mut());
+        release(self.frames.write_buffer_mut());
+    }
+
+    /// Ready if something is due already. The timer is moved only to bring it forward.
+    fn set_timer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let due = self.recall_due().min(self.kill_due());
+        if due < self.timer_due {
+            self.timer_due = due;
+            self.timer.as_mut().reset(Instant::now() + due.since(clock::now()).min(Duration::from_secs(3600)));
+        }
+        if self.timer_due == Time::NEVER {
+            return Poll::Pending;
+        }
+        self.timer.as_mut().poll(cx).map(|()| self.timer_due = Time::NEVER)
+    }
+
+    /// What has arrived is still read, and then the stream ends.
+    fn stop_reading(&self) {
+        _ = rustix::net::shutdown(self.frames.get_ref(), Shutdown::Read);
+    }
+
+    fn cut(&mut self, cause: String) {
+        self.cut_because.get_or_insert(cause);
+        self.process.iter_mut().for_each(|(process, _)| process.kill());
+        self.stop_reading();
+    }
+
+    /// Fails the jobs that had started, and gives the rest back to the queue.
+    fn bury(&mut self, broken_by: Option<String>) {
+        broken_by.into_iter().for_each(|cause| self.cut(cause));
+        let status = self.process.as_mut().map(|(process, _)| process.cause_of_death());
+        let cause = match (self.cut_because.take(), status) {
+            (Some(cause), Some(_)) => format!("killed, because {cause}"),
+            (Some(cause), None) | (None, Some(cause)) => cause,
+            (None, None) => "the pool's socket closed".to_owned(),
+        };
+        tracing::warn!(pool = self.engine.settings.name, worker = self.seat, cause, "a worker was lost");
+        self.is_dead = true;
+        self.engine.update(|queue| queue.worker_died(self.seat, &cause, clock::now()));
+        let (lost, first) =
+            (Error::WorkerLost { cause }, self.in_flight.first_key_value().map(|(&id, sent)| (id, sent.job.number)));
+        for id in self.offers.as_mut().map(Offers::withdraw).unwrap_or_default() {
+            let suspect = first.filter(|&(first, _)| first == id);
+            if suspect
+                .is_none_or(|(_, number)| self.engine.update(|queue| queue.may_outlive_a_process(self.seat, number)))
+            {
+                self.take_back(id);
+            }
+        }
+        if self.in_flight.is_empty() && self.last_reply == Time::default() {
+            self.desk.futile_lives.add_one();
+        }
+        while let Some((_, Sent { job, at, .. })) = self.in_flight.pop_first() {
+            self.conclude(job, Err((lost.clone(), None)), at.max(self.last_reply));
+        }
+        while !matches!(self.engine.take(self.seat, Look::Last), Next::Leave) {}
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if let Some((process, grace)) = self.process.as_mut().filter(|_| !self.is_dead) {
+            let goodbye = [self.frames.write_buffer(), Control::Close.to_frame(self.codec).as_bytes()].concat();
+            _ = rustix::io::write(self.frames.get_ref(), &goodbye);
+            process.end_within(*grace);
+        }
+        self.desk.process.lock().take();
+    }
+}
