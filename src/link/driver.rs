@@ -19,17 +19,20 @@ use super::claims::Offers;
 use super::memory::{Inbound, Outbound};
 use super::process::Process;
 use crate::actors::StateFactory;
-use crate::clock::{self, Time, nanos};
+use crate::clock::{self, Time};
 use crate::engine::{Desk, Engine, SharedTask, Turn};
 use crate::error::Code;
 use crate::policy::doubling_delay;
 use crate::queue::{Interruption, Look, Next, Numbered, Phase};
-use crate::wire::{Codec, Control, Envelope, Frame, FrameCodec, Id, Incoming, Payload, StreamError};
+use crate::wire::{Codec, Control, Directions, Envelope, Frame, FrameCodec, Id, Incoming, Payload, StreamError};
 use crate::{Error, ProcessNode};
 
 /// Jobs are sent ahead to cover about this much time, which is what a more urgent job may wait.
 const AHEAD_NANOS: u64 = 500_000;
 const MOST_AHEAD: usize = 128;
+const LEAST_AHEAD_FOR_A_NAP: u64 = 8;
+/// About what a process spends on a job besides running it.
+const CROSSING_NANOS: u64 = 3_000;
 /// Jobs that have been behind one job for this long are recalled.
 const PATIENCE: Duration = Duration::from_millis(2);
 /// The close's own grace has passed by then. It is longer than the close waits to name the jobs.
@@ -54,6 +57,12 @@ struct Sent {
     is_async: bool,
 }
 
+struct Answered {
+    sent: Sent,
+    reply: Reply,
+    run_nanos: Option<u64>,
+}
+
 pub(crate) struct Link {
     engine: Arc<Engine>,
     seat: usize,
@@ -71,7 +80,7 @@ pub(crate) struct Link {
     asked_to_stop: BTreeMap<u64, Time>,
     last_reply: Time,
     last_recall: Time,
-    /// A moving average of the time that each blocking job takes, with its share of the crossing.
+    /// What a job has lately taken in the process, with its share of the crossing.
     nanos_per_job: u64,
     timer: Pin<Box<Sleep>>,
     timer_due: Time,
@@ -142,7 +151,6 @@ impl Link {
             let is_stopped = self.pass_on_interruptions(now);
             if self.recall_due() <= now {
                 self.recall();
-                self.nanos_per_job = self.nanos_per_job.max(2 * AHEAD_NANOS);
             }
             if self.kill_due() <= now {
                 self.cut("a job went on after it was told to stop".to_owned());
@@ -151,9 +159,20 @@ impl Link {
                 return Poll::Ready(());
             }
             self.write(cx);
+            self.nap();
             if self.set_timer(cx).is_pending() {
                 return Poll::Pending;
             }
+        }
+    }
+
+    /// Sleeps through half of the jobs that have been sent ahead. Otherwise each reply would wake
+    /// this thread, and take the core from the process that is to run the next job.
+    fn nap(&self) {
+        let ahead = self.in_flight.len().saturating_sub(1) as u64;
+        let nanos = (ahead * self.nanos_per_job).min(AHEAD_NANOS) / 2;
+        if ahead >= LEAST_AHEAD_FOR_A_NAP && self.recall_due() != Time::NEVER {
+            thread::sleep(Duration::from_nanos(nanos));
         }
     }
 
@@ -183,10 +202,13 @@ impl Link {
         end
     }
 
-    fn read_reply(&mut self, frame: Frame) -> Result<Option<(Sent, Reply)>, String> {
-        let limits = self.engine.settings.frames;
+    fn read_reply(&mut self, frame: Frame) -> Result<Option<Answered>, String> {
+        let (limits, mut run_nanos) = (self.engine.settings.frames, None);
         let (id, reply) = match (frame.read(limits), &mut self.memory) {
-            (Ok(Incoming::Envelope(Envelope::Result { id, payload }, _)), _) => (id, Ok(payload)),
+            (Ok(Incoming::Envelope(Envelope::Result { id, payload }, with)), _) => {
+                run_nanos = with.and_then(|with| with.decode::<Directions>().ok()?.run_ns);
+                (id, Ok(payload))
+            }
             (Ok(Incoming::Envelope(Envelope::Error { id, failure }, payload)), _) => {
                 (id.ok_or_else(|| failure.to_string())?, Err((failure.into_error(), payload)))
             }
@@ -209,7 +231,7 @@ impl Link {
         let sent = number
             .and_then(|id| self.forget(id))
             .ok_or_else(|| format!("it answered {id:?}, which is not in flight"))?;
-        Ok(Some((sent, reply)))
+        Ok(Some(Answered { sent, reply, run_nanos }))
     }
 
     fn forget(&mut self, id: u64) -> Option<Sent> {
@@ -217,18 +239,20 @@ impl Link {
         self.in_flight.remove(&id).inspect(|sent| _ = self.ids_by_number.remove(&sent.job.number))
     }
 
-    fn conclude_all(&mut self, replies: Vec<(Sent, Reply)>) {
-        let now = clock::now();
-        // Blocking jobs run one after another, and replies that come together share the time evenly.
-        let each = now.nanos_since(replies[0].0.at.max(self.last_reply)) / replies.len() as u64;
-        let weight = replies.len().min(4) as u64;
-        self.nanos_per_job = (self.nanos_per_job * (8 - weight) + each.min(nanos(PATIENCE)) * weight) / 8;
-        self.last_reply = now;
+    fn conclude_all(&mut self, answers: Vec<Answered>) {
+        // The median, because a short job looks long when its process is descheduled.
+        let mut times: Vec<_> = answers.iter().filter_map(|answer| answer.run_nanos).collect();
+        if let Some(middle) = times.len().checked_sub(1).map(|last| last / 2) {
+            let median = (*times.select_nth_unstable(middle).1).min(2 * AHEAD_NANOS) + CROSSING_NANOS;
+            self.nanos_per_job = if times.len() > 2 { median } else { median.midpoint(self.nanos_per_job) };
+        }
         self.desk.futile_lives.set(0);
-        let has_panicked =
-            replies.iter().any(|(_, reply)| reply.as_ref().is_err_and(|(error, _)| error.kind() == Code::Panicked));
-        for (Sent { job, at, is_async }, reply) in replies {
-            self.conclude(job, reply, if is_async { at } else { Time(clock::now().0.saturating_sub(each)) });
+        let mut has_panicked = false;
+        for Answered { sent: Sent { job, at, is_async }, reply, run_nanos } in answers {
+            let (now, not_before) = (clock::now(), if is_async { at } else { at.max(self.last_reply) });
+            has_panicked |= reply.as_ref().is_err_and(|(error, _)| error.kind() == Code::Panicked);
+            self.conclude(job, reply, run_nanos.map_or(not_before, |nanos| Time(now.0.saturating_sub(nanos)).max(at)));
+            self.last_reply = now;
         }
         if has_panicked {
             self.recall();
@@ -299,7 +323,12 @@ impl Link {
         }
         let room =
             ((AHEAD_NANOS / self.nanos_per_job.max(1)) as usize).min(MOST_AHEAD).saturating_sub(self.in_flight.len());
-        if room > 0 && self.offers.is_some() && self.asked_to_stop.is_empty() && !self.in_flight.is_empty() {
+        if room > 0
+            && self.last_recall <= self.last_reply
+            && self.offers.is_some()
+            && self.asked_to_stop.is_empty()
+            && !self.in_flight.is_empty()
+        {
             let ahead = self.engine.update(|queue| queue.take_ahead(self.seat, room, now));
             ahead.into_iter().for_each(|job| self.send_job(job, false, now));
         }

@@ -3,9 +3,11 @@
 //! The memory has no name, so it goes when the last process that holds it does, however that ends.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::{io, mem};
+
+use bytes::Bytes;
 
 use crate::wire::{Codec, Control, Frame, HEADER_LEN, Limits};
 
@@ -22,7 +24,11 @@ pub(super) struct Outbound {
     unread: Option<usize>,
 }
 
-pub(super) struct Inbound(File);
+pub(super) struct Inbound {
+    memory: File,
+    /// The last frame, whose buffer the next one reuses if it can.
+    last: Bytes,
+}
 
 #[cfg(target_os = "linux")]
 fn nameless_file() -> io::Result<File> {
@@ -39,7 +45,7 @@ pub(super) fn create() -> io::Result<(Outbound, Inbound)> {
 }
 
 pub(super) fn open(outbound: OwnedFd, inbound: OwnedFd) -> (Outbound, Inbound) {
-    (Outbound { memory: outbound.into(), unread: None }, Inbound(inbound.into()))
+    (Outbound { memory: outbound.into(), unread: None }, Inbound { memory: inbound.into(), last: Bytes::new() })
 }
 
 impl Outbound {
@@ -66,7 +72,7 @@ impl Outbound {
 
 impl Inbound {
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.memory.as_fd()
     }
 
     /// The sender is to be told `freed` afterwards.
@@ -74,9 +80,13 @@ impl Inbound {
         if len > limits.bytes.saturating_add(HEADER_LEN) {
             return Err(io::Error::other(format!("a shared frame of {len} bytes is over the limit")));
         }
-        let mut bytes = Vec::with_capacity(len);
-        self.0.rewind()?;
-        (&self.0).take(len as u64).read_to_end(&mut bytes)?;
+        let mut buffer = mem::take(&mut self.last).try_into_mut().unwrap_or_default();
+        buffer.resize(len, 0);
+        self.memory.read_exact_at(&mut buffer, 0)?;
+        let bytes = buffer.freeze();
+        if len <= MOST_KEPT {
+            self.last = bytes.clone();
+        }
         Ok(Frame::new(bytes))
     }
 }

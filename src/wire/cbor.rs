@@ -1,7 +1,7 @@
 //! CBOR from outside is scanned before serde sees it, because serde reserves memory on the word
 //! of a declared length.
 
-use std::io::Read;
+use std::io::{self, Read, Write};
 
 use ciborium_ll::{Decoder, Encoder, Header};
 use serde::Serialize;
@@ -21,26 +21,48 @@ const BREAK: u8 = 0xff;
 const SELF_DESCRIBED: [u8; 3] = [0xd9, 0xd9, 0xf7];
 
 pub(super) fn encode<T: Serialize + ?Sized>(value: &T, out: &mut Vec<u8>) -> Result<(), String> {
-    ciborium::into_writer(value, out).map_err(|error| match error {
+    ciborium::into_writer(value, WithSlack(out)).map_err(|error| match error {
         ciborium::ser::Error::Io(error) => error.to_string(),
         ciborium::ser::Error::Value(message) => message,
     })
 }
 
+/// Leaves room after a long string, or the few bytes that follow would have it copied to a larger buffer.
+struct WithSlack<'a>(&'a mut Vec<u8>);
+
+impl Write for WithSlack<'_> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_all(bytes).map(|()| bytes.len())
+    }
+
+    #[inline]
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.0.reserve(bytes.len() + bytes.len() / 16);
+        self.0.write_all(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 pub(super) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, String> {
-    let value = read(&mut bytes)?;
+    // ciborium needs room for the longest name, and clearing 4 KiB would cost more than a short value does.
+    let value = if bytes.len() <= 64 { read(&mut bytes, &mut [0; 64]) } else { read(&mut bytes, &mut [0; 4096]) }?;
     if bytes.is_empty() { Ok(value) } else { Err(format!("{} bytes of it were left unread", bytes.len())) }
 }
 
 pub(super) fn decode_byte_string<T: DeserializeOwned>(content: &[u8]) -> Result<T, String> {
     let mut head = Vec::new();
     Encoder::from(&mut head).push(Header::Bytes(Some(content.len()))).map_err(|error| error.to_string())?;
-    read(head.chain(content))
+    read(head.chain(content), &mut [0; 4096])
 }
 
-fn read<T: DeserializeOwned>(reader: impl Read) -> Result<T, String> {
-    use ciborium::de::{Error, from_reader_with_recursion_limit};
-    from_reader_with_recursion_limit(reader, MAX_DEPTH).map(|Exact(value)| value).map_err(|error| match error {
+/// The scan has limited the depth.
+fn read<T: DeserializeOwned>(reader: impl Read, scratch: &mut [u8]) -> Result<T, String> {
+    use ciborium::de::{Error, from_reader_with_buffer};
+    from_reader_with_buffer(reader, scratch).map(|Exact(value)| value).map_err(|error| match error {
         Error::Semantic(_, message) => message,
         // The scan has ruled out every other kind of malformed input.
         Error::Syntax(_) => "it holds text that is not UTF-8".to_owned(),
@@ -152,6 +174,17 @@ impl<'a> Scan<'a> {
 
     #[inline]
     fn header(&mut self) -> Result<Header, Error> {
+        // Keys and small numbers, which are most of an envelope, are told by their one byte.
+        let short = match self.body.get(self.position) {
+            Some(&byte @ 0x00..0x18) => Header::Positive(byte.into()),
+            Some(&byte @ 0x60..0x78) => Header::Text(Some(usize::from(byte - 0x60))),
+            _ => return self.any_header(),
+        };
+        self.position += 1;
+        Ok(short)
+    }
+
+    fn any_header(&mut self) -> Result<Header, Error> {
         let mut decoder = Decoder::from(&self.body[self.position..]);
         let header = decoder.pull().map_err(|error| match error {
             ciborium_ll::Error::Io(_) => bad_frame("the CBOR is truncated: it ends inside a value"),

@@ -40,6 +40,9 @@ pub(crate) struct Directions {
     pub(crate) origin: Option<Origin>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) options: Option<Box<Forwarded>>,
+    /// In a result from a worker process, which alone can tell the job's time from the crossing's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) run_ns: Option<u64>,
 }
 
 /// The options that the pool which runs a job must apply, for them to hold across its clients.

@@ -32,7 +32,7 @@ pub(crate) struct Rejection {
 }
 
 pub(crate) enum Incoming {
-    /// With a submit's directions, or an error's payload.
+    /// With an error's payload, or any other's directions.
     Envelope(Envelope, Option<Payload>),
     Control(Control),
 }

@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::peer::IdInFlight;
 use super::registry::ErrorCodec;
-use super::{Codec, Envelope, Frame, Id, Limits, cbor, excerpt};
+use super::{Codec, Directions, Envelope, Frame, Id, Limits, cbor, excerpt};
+use crate::clock::{self, Time};
 use crate::contain::{contain, discard};
 use crate::engine::MakeReply;
 use crate::error::Outcome;
@@ -20,6 +21,8 @@ pub(super) struct ReplyTo {
     pub(super) limits: Limits,
     /// The sender is not told what only the host should know, such as a panic's text.
     pub(super) is_restricted: bool,
+    /// When a worker process started the job.
+    pub(super) started: Option<Time>,
     /// Dropped before the reply is sent, so the peer may use the id again as soon as it has that.
     pub(super) _in_flight: Option<IdInFlight>,
 }
@@ -64,7 +67,14 @@ impl ReplyTo {
         let id = self.id.clone();
         let written = match raw.flatten() {
             Some(payload) => Frame::write_raw(&Envelope::Result { id, payload }, self.codec, self.limits),
-            None => Frame::write(&Envelope::Result { id, payload: output }.written(), None, self.codec, self.limits),
+            None => {
+                let envelope = Envelope::Result { id, payload: output };
+                let timed =
+                    |started| Directions { run_ns: Some(clock::now().nanos_since(started)), ..Directions::default() };
+                let (mut written, with) = (envelope.written(), self.started.map(timed));
+                written.with = with.as_ref();
+                Frame::write(&written, None, self.codec, self.limits)
+            }
         };
         written.map_err(|error| match error {
             Error::BadFrame { cause } | Error::TooLarge { cause } => Error::BadOutput { cause },

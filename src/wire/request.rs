@@ -11,7 +11,7 @@ use super::reply::{ReplyTo, error_frame};
 use super::{Codec, Directions, Envelope, Frame, Id, Incoming, Payload, Peer, Rejection, SubmitEnvelope, bad_frame};
 use crate::contain::contain;
 use crate::engine::{Admitted, Callback, Engine};
-use crate::{Error, Job, Submit};
+use crate::{Error, Job, Submit, clock};
 
 pub(crate) enum ReplyBy {
     /// `None` for `do_send`. Dropping the receiver cancels the job.
@@ -73,6 +73,7 @@ impl Request {
     where
         J: Job<Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
     {
+        let began = clock::now();
         let (submit, in_flight) = match self.prepare::<J>(&envelope) {
             Ok(prepared) => prepared,
             Err(error) => return self.refuse(Some(envelope.id), error),
@@ -83,6 +84,7 @@ impl Request {
             id: envelope.id,
             limits: self.engine.settings.frames,
             is_restricted: self.peer.is_some_and(|peer| peer.restrictions.is_some()),
+            started: submit.options.as_ref().and_then(|options| options.origin).map(|_| began),
             _in_flight: in_flight,
         };
         let maker = (reply_to, self.engine.jobs.portable::<J>().and_then(|portable| portable.error));

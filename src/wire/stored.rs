@@ -14,9 +14,17 @@ use crate::{Error, Failure};
 const ID: Id = Id::Integer(0);
 
 pub(crate) fn output<T: Serialize>(output: &T) -> Result<Bytes, Error> {
-    ReplyTo { id: ID, codec: Codec::Cbor, raw: false, limits: Limits::NONE, is_restricted: false, _in_flight: None }
-        .result(output)
-        .map(Frame::into_bytes)
+    ReplyTo {
+        id: ID,
+        codec: Codec::Cbor,
+        raw: false,
+        limits: Limits::NONE,
+        is_restricted: false,
+        started: None,
+        _in_flight: None,
+    }
+    .result(output)
+    .map(Frame::into_bytes)
 }
 
 pub(crate) fn failure(failure: Failure) -> Bytes {
