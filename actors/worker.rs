@@ -13,6 +13,7 @@ use std::{hint, io, thread};
 
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler, Message, WeakAddr};
+use futures_lite::future::poll_once;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::runtime::Handle;
 
@@ -51,7 +52,11 @@ impl LocalRuntime {
     /// Sleeps inside the runtime if there is one, so that the tasks spawned there go on.
     fn sleep_until(&self, woken: impl Future<Output = ()>) {
         match self.0.get() {
-            Some(runtime) => runtime.block_on(woken),
+            Some(runtime) => runtime.block_on(async {
+                let mut woken = pin!(woken);
+                // Even if it need not sleep, the runtime gets to look at its sockets and timers.
+                if poll_once(&mut woken).await.is_some() { tokio::task::yield_now().await } else { woken.await }
+            }),
             None => futures_lite::future::block_on(woken),
         }
     }
@@ -252,7 +257,7 @@ impl ActorFuture<Worker> for Pull {
         ctx: &mut Context<Worker>,
         cx: &mut task::Context<'_>,
     ) -> Poll<()> {
-        #[cfg(unix)]
+        #[cfg(all(unix, target_pointer_width = "64"))]
         if let Some(link) = worker.state.as_mut().and_then(|state| state.downcast_mut::<crate::link::Link>()) {
             return link.poll(cx).map(|()| ctx.stop());
         }

@@ -23,7 +23,7 @@ pub struct Builder<S: 'static = ()> {
     pub(crate) settings: Settings,
     pub(crate) jobs: JobRegistry<S>,
     metrics: Option<prometheus::Registry>,
-    #[cfg(unix)]
+    #[cfg(all(unix, target_pointer_width = "64"))]
     pub(crate) listen: Option<crate::Listen>,
 }
 
@@ -33,7 +33,7 @@ impl<S> Default for Builder<S> {
             settings: Settings::default(),
             jobs: JobRegistry::new(),
             metrics: None,
-            #[cfg(unix)]
+            #[cfg(all(unix, target_pointer_width = "64"))]
             listen: None,
         }
     }
@@ -319,7 +319,7 @@ impl<S> Builder<S> {
         let engine = Engine::new(self.settings, self.jobs.jobs);
         let metrics = self.metrics.map(|registry| Registration::new(registry, &engine)).transpose()?;
         let while_open = (metrics, NameInUse::new(&engine.settings.name));
-        #[cfg(unix)]
+        #[cfg(all(unix, target_pointer_width = "64"))]
         let while_open = (self.listen.map(|listen| listen.start(&engine)).transpose()?, while_open);
         let starting = PoolSystem::start(engine.clone(), factory, while_open)?;
         Ok(Pending::new(async { Ok(Pool::new(engine, starting.await?)) }))

@@ -24,8 +24,8 @@ impl<E: Display> From<&Error<E>> for Failure {
     fn from(error: &Error<E>) -> Self {
         Failure {
             code: error.code().to_owned(),
-            message: crate::contain::contain(|| error.to_string())
-                .unwrap_or_else(|panic| format!("the error's Display panicked: {panic}")),
+            message: crate::contain::contain_and_log(|| error.to_string())
+                .unwrap_or_else(|| "the error's Display panicked".to_owned()),
             started: error.started(),
         }
     }

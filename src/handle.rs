@@ -202,6 +202,12 @@ impl<T, E> Reply<T, E> {
         Reply(JobHandle::new(admission.submission, engine, place, admission.is_imminent))
     }
 
+    /// The same job, which is then detached and not cancelled if this is dropped.
+    pub(crate) fn into_handle(mut self) -> JobHandle<T, E> {
+        self.0.is_done_with = true;
+        JobHandle::new(self.0.owner.clone(), &self.0.engine, self.0.place, false)
+    }
+
     pub(crate) fn detach(mut self) {
         self.0.detach();
     }

@@ -24,12 +24,13 @@
 //! - [`Job`] or [`AsyncJob`] is the work, [`Submit`] adds its options, and [`Error`] says why it gave no output.
 //! - [`JobContext::spawn`] nests jobs, [`Map`] spreads items over the workers, and [`JobSet`] waits on several.
 //! - [`Stats`], [`Tree`], [`Dump`] and [`Event`] show what the pool is doing, and [`messages`] control it.
+//! - On Unix, `Processes` runs jobs in child processes, and `Listen` lets other processes attach.
 //! - `web` has responses, middleware, a job endpoint and a dashboard for actix-web.
 //! - [`wire`] runs jobs that arrive as bytes.
 
 #![warn(unreachable_pub)]
 // Some of the core is there for the optional features alone.
-#![cfg_attr(not(all(unix, feature = "web")), allow(dead_code, unused_imports))]
+#![cfg_attr(not(all(unix, target_pointer_width = "64", feature = "web")), allow(dead_code, unused_imports))]
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -54,7 +55,7 @@ mod hook;
 mod job;
 mod job_set;
 mod ledger;
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 mod link;
 mod map;
 pub mod messages;
@@ -94,7 +95,7 @@ pub use crate::handle::{JobHandle, Reply};
 pub use crate::hook::{JobEvent, JobStage};
 pub use crate::job::{Job, JobContext, JobFn, job_fn};
 pub use crate::job_set::{JobSet, SetWait, WaitError, WaitTimeout};
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 pub use crate::link::{Listen, Processes, serve_if_worker};
 pub use crate::map::{ItemError, Map, MapStream, Progress};
 pub use crate::pending::Pending;
@@ -106,7 +107,7 @@ pub use crate::submit::{Refused, Submit};
 pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, ProcessNode, RunningJob, Tree, WorkerNode};
 
 /// Runs the manual's samples as tests.
-#[cfg(all(doctest, feature = "web"))]
+#[cfg(all(doctest, unix, feature = "web"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/web.md")]
 #[doc = include_str!("../docs/endpoint.md")]
@@ -116,6 +117,8 @@ pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, ProcessNo
 #[doc = include_str!("../docs/batches.md")]
 #[doc = include_str!("../docs/nesting.md")]
 #[doc = include_str!("../docs/collections.md")]
+#[doc = include_str!("../docs/processes.md")]
+#[doc = include_str!("../docs/attaching.md")]
 #[doc = include_str!("../docs/scheduling.md")]
 #[doc = include_str!("../docs/supervision.md")]
 #[doc = include_str!("../docs/idempotency.md")]

@@ -7,7 +7,7 @@ mod contenders;
 mod fork_join;
 mod harness;
 mod http;
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 mod processes;
 mod under_load;
 mod work;
@@ -97,7 +97,7 @@ fn contenders(load: Load) -> Vec<Contender> {
 }
 
 fn main() {
-    #[cfg(unix)]
+    #[cfg(all(unix, target_pointer_width = "64"))]
     processes::serve_if_worker();
     let filters: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let rounds = env::var("ROUNDS").map_or(15, |rounds| rounds.parse().expect("ROUNDS is a number"));
@@ -114,7 +114,7 @@ fn main() {
     let groups = [
         (&fork_join::ALL[..], &fork_join::COMPARISONS[..]),
         (&http::ALL, &http::COMPARISONS),
-        #[cfg(unix)]
+        #[cfg(all(unix, target_pointer_width = "64"))]
         (&processes::ALL, &processes::COMPARISONS),
     ];
     for (loads, comparisons) in groups {

@@ -22,7 +22,7 @@ pub(crate) enum Leasing {
 
 /// A key in flight. If it is dropped unsettled, its work may have had effects, so the key is spent.
 pub(crate) struct Lease {
-    engine: Arc<Engine>,
+    pub(crate) engine: Arc<Engine>,
     pub(crate) id: KeyedCaller,
     landing: Option<Landing>,
 }
@@ -34,6 +34,11 @@ impl Joiner for Nobody {
 }
 
 impl Engine {
+    /// Frees a key that a lease has settled.
+    pub(crate) fn forget_key(&self, key: KeyDigest) {
+        self.keys.forget_settled(key);
+    }
+
     pub(crate) fn lease(self: &Arc<Self>, key: KeyDigest, fingerprint: Fingerprint) -> Result<Leasing, Error> {
         let id = self.keys.new_caller(key);
         let waiter = Waiter { id, deadline: Time::NEVER, caller: Arc::new(Nobody) as Arc<dyn Joiner> };

@@ -201,6 +201,12 @@ impl<C> KeyTable<C> {
         }
     }
 
+    pub(crate) fn forget_settled(&self, key: KeyDigest) {
+        if self.records.remove_if(&key, |_, record| matches!(record.stage, Stage::Settled(_))).is_some() {
+            self.keys.fetch_sub(1, Relaxed);
+        }
+    }
+
     /// What a key stands for, without claiming it.
     pub(crate) fn look_up(&self, key: KeyDigest, now: Time) -> Option<Found> {
         match &self.records.get(&key)?.stage {

@@ -42,5 +42,5 @@ fn connect(path: &Path, token: &str, engine: &Arc<Engine>, seat: usize) -> io::R
     let (answer, codec, _) = handshake::receive_hello(&stream, TIME_FOR_HELLO)?;
     let node =
         ProcessNode { pid: answer.pid.unwrap_or(0), version: VERSION, codec, jobs: answer.jobs, features: Vec::new() };
-    sent.and_then(|()| Link::new(engine, seat, Ends { stream, process: None, offers: None, memory: None }, node))
+    sent.and_then(|()| Link::new(engine, seat, Ends { stream, process: None, memory: None }, node))
 }

@@ -10,15 +10,14 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, process, thread};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use rustix::process::{Signal, getpgrp, getpid, kill_current_process_group};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::codec::Decoder;
 
-use super::claims::{self, Claims};
-use super::memory::{self, Inbound, Outbound};
+use super::memory::{self, Memory, TO_POOL, TO_WORKER};
 use super::{handshake, has_hung_up};
 use crate::engine::{Engine, SharedTask};
 use crate::error::Code;
@@ -86,18 +85,17 @@ fn serve<S: 'static, E: Display>(
         .stack_size(64 * 1024)
         .spawn(move || die_with_the_pool(&watched))?;
 
-    let features = [claims::FEATURE, memory::FEATURE].map(String::from).into();
+    let features = vec![memory::FEATURE.to_owned()];
     let offer = Hello { features, ..Hello::new(&[Codec::Cbor], jobs.jobs.names()) };
     handshake::send(&stream, &Control::Hello(offer).to_frame(Codec::Cbor), &[])?;
     let (answer, _, descriptors) = handshake::receive_hello(&stream, Duration::MAX)?;
-    let [claims, from_pool, to_pool] =
-        descriptors.try_into().map_err(|_| io::Error::other("the pool sent no descriptors"))?;
-    let (outbound, inbound) = memory::open(to_pool, from_pool);
+    let memory = descriptors.into_iter().next().ok_or_else(|| io::Error::other("the pool sent no shared memory"))?;
+    let memory = Memory::open(memory.into())?;
 
     // The pool at the other end has the bounds. With no minimum, a panic builds no second state.
     let mut builder =
         Pool::builder().name("worker").jobs(jobs).min_workers(0).max_workers(1).idle_timeout(Duration::MAX);
-    builder = builder.queue_bytes(usize::MAX).async_jobs_per_worker(claims::MOST_UNCLAIMED).stuck_after(Duration::MAX);
+    builder = builder.queue_bytes(usize::MAX).async_jobs_per_worker(usize::MAX).stuck_after(Duration::MAX);
     builder.settings.frames = Limits::NONE.with_bytes(answer.max_frame_bytes.unwrap_or(usize::MAX));
     builder.settings.stack_size = answer.stack_size.unwrap_or(builder.settings.stack_size);
     let pool = match builder.start_with(factory).wait() {
@@ -115,20 +113,15 @@ fn serve<S: 'static, E: Display>(
         [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]
     };
 
-    let backlog = Backlog {
-        waiting: VecDeque::new(),
-        running: HashMap::default(),
-        claims: Claims::new(claims),
-        has_panicked: false,
-    };
+    handshake::send(&stream, &Control::Ready.to_frame(Codec::Cbor), &[])?;
     let worker = Arc::new(Worker {
         engine: pool.engine.clone(),
         stream,
-        outbound: Mutex::new(outbound),
-        backlog: Mutex::new(backlog),
+        memory,
+        is_sending: Mutex::default(),
+        backlog: Mutex::default(),
     });
-    worker.send(Control::Ready.to_frame(Codec::Cbor));
-    worker.read_until_closed(inbound)?;
+    worker.read_until_closed()?;
     pool.shutdown().wait();
     Ok(())
 }
@@ -146,8 +139,8 @@ fn die_with_the_pool(stream: &UnixStream) {
 struct Worker {
     engine: Arc<Engine>,
     stream: Arc<UnixStream>,
-    /// Also held while a frame is written.
-    outbound: Mutex<Outbound>,
+    memory: Memory,
+    is_sending: Mutex<()>,
     backlog: Mutex<Backlog>,
 }
 
@@ -160,10 +153,10 @@ struct Sent {
     incoming: Result<Incoming, Rejection>,
 }
 
+#[derive(Default)]
 struct Backlog {
     waiting: VecDeque<Sent>,
     running: HashMap<u64, Running>,
-    claims: Claims,
     /// The pool takes back what is left, and replaces the process.
     has_panicked: bool,
 }
@@ -181,15 +174,23 @@ fn number(id: &Id) -> Option<u64> {
 
 impl Worker {
     fn send(&self, frame: Frame) {
-        let mut outbound = self.outbound.lock();
+        let _sending = self.is_sending.lock();
+        let mut frame = self.memory.stow(TO_POOL, frame, Codec::Cbor);
+        if self.memory.push_reply(frame.as_bytes()) {
+            if !self.memory.must_wake_pool() {
+                return;
+            }
+            frame = Control::Look.to_frame(Codec::Cbor);
+        }
         // If the pool has gone, the process is about to as well.
-        _ = (&*self.stream).write_all(outbound.stow(frame, Codec::Cbor).as_bytes());
+        _ = (&*self.stream).write_all(frame.as_bytes());
     }
 
-    fn read_until_closed(self: &Arc<Self>, mut inbound: Inbound) -> io::Result<()> {
+    fn read_until_closed(self: &Arc<Self>) -> io::Result<()> {
         let limits = self.engine.settings.frames;
         let (mut codec, mut buffer, mut chunk) =
             (FrameCodec::without_raw_frames(limits), BytesMut::new(), vec![0; 64 * 1024]);
+        let mut last_fetched = Bytes::new();
         loop {
             match (&*self.stream).read(&mut chunk) {
                 Ok(0) => return Ok(()),
@@ -200,13 +201,11 @@ impl Worker {
             while let Some(mut frame) = codec.decode(&mut buffer).map_err(io::Error::other)? {
                 let mut incoming = frame.read(limits);
                 if let Ok(Incoming::Control(Control::Shared { len })) = incoming {
-                    frame = inbound.fetch(len, limits)?;
-                    self.send(Control::Freed.to_frame(Codec::Cbor));
+                    frame = self.memory.fetch(TO_WORKER, len, &mut last_fetched)?;
                     incoming = frame.read(limits);
                 }
                 match &incoming {
                     Ok(Incoming::Control(Control::Close)) => return Ok(()),
-                    Ok(Incoming::Control(Control::Freed)) => self.outbound.lock().free(),
                     Ok(Incoming::Control(Control::Cancel { id, .. })) => {
                         number(id).into_iter().for_each(|id| self.cancel(id))
                     }
@@ -256,9 +255,9 @@ impl Worker {
     }
 
     fn claim_next(&self) -> Option<Sent> {
-        let Backlog { waiting, running, claims, has_panicked } = &mut *self.backlog.lock();
+        let Backlog { waiting, running, has_panicked } = &mut *self.backlog.lock();
         while let Some(sent) = waiting.pop_front_if(|sent| !*has_panicked && (sent.is_async || running.is_empty())) {
-            if claims.claim(sent.id) {
+            if self.memory.claim(sent.id) {
                 running.insert(sent.id, Running::default());
                 return Some(sent);
             }

@@ -8,15 +8,14 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{io, thread};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use foldhash::HashMap;
 use futures_util::{SinkExt, StreamExt};
 use rustix::net::Shutdown;
 use tokio::time::{Instant, Sleep, sleep};
-use tokio_util::codec::Framed;
+use tokio_util::codec::{Decoder, Framed};
 
-use super::claims::Offers;
-use super::memory::{Inbound, Outbound};
+use super::memory::{Memory, TO_POOL, TO_WORKER};
 use super::process::Process;
 use crate::actors::StateFactory;
 use crate::clock::{self, Time};
@@ -29,10 +28,10 @@ use crate::{Error, ProcessNode};
 
 /// Jobs are sent ahead to cover about this much time, which is what a more urgent job may wait.
 const AHEAD_NANOS: u64 = 500_000;
-const MOST_AHEAD: usize = 128;
+const MOST_AHEAD: usize = 256;
 const LEAST_AHEAD_FOR_A_NAP: u64 = 8;
 /// About what a process spends on a job besides running it.
-const CROSSING_NANOS: u64 = 3_000;
+const CROSSING_NANOS: u64 = 1_000;
 /// Jobs that have been behind one job for this long are recalled.
 const PATIENCE: Duration = Duration::from_millis(2);
 /// The close's own grace has passed by then. It is longer than the close waits to name the jobs.
@@ -47,8 +46,7 @@ pub(super) struct Ends {
     pub(super) stream: UnixStream,
     /// With its grace. `None` if the far end is a pool that this one is attached to.
     pub(super) process: Option<(Process, Duration)>,
-    pub(super) offers: Option<Offers>,
-    pub(super) memory: Option<(Outbound, Inbound)>,
+    pub(super) memory: Option<Memory>,
 }
 
 struct Sent {
@@ -70,8 +68,8 @@ pub(crate) struct Link {
     frames: Framed<tokio::net::UnixStream, FrameCodec>,
     codec: Codec,
     process: Option<(Process, Duration)>,
-    offers: Option<Offers>,
-    memory: Option<(Outbound, Inbound)>,
+    memory: Option<Memory>,
+    last_fetched: Bytes,
     /// By their ids on this link, which count up.
     in_flight: BTreeMap<u64, Sent>,
     ids_by_number: HashMap<u64, u64>,
@@ -110,7 +108,7 @@ impl Link {
     }
 
     pub(super) fn new(engine: &Arc<Engine>, seat: usize, ends: Ends, node: ProcessNode) -> io::Result<Link> {
-        let (Ends { stream, process, offers, memory }, desk, codec) = (ends, engine.desk(seat), node.codec);
+        let (Ends { stream, process, memory }, desk, codec) = (ends, engine.desk(seat), node.codec);
         stream.set_nonblocking(true)?;
         let frames = Framed::new(stream.try_into()?, FrameCodec::without_raw_frames(engine.settings.frames));
         *desk.process.lock() = Some(Arc::new(node));
@@ -121,8 +119,8 @@ impl Link {
             frames,
             codec,
             process,
-            offers,
             memory,
+            last_fetched: Bytes::new(),
             in_flight: BTreeMap::new(),
             ids_by_number: HashMap::default(),
             next_id: 0,
@@ -139,72 +137,83 @@ impl Link {
 
     /// Runs jobs until there is nothing to do (pending), or the worker is to leave (ready).
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        loop {
-            if self.process.as_ref().is_some_and(|(process, _)| process.poll_exit(cx).is_ready()) {
-                self.stop_reading();
-            }
-            if let Poll::Ready(broken_by) = self.read_replies(cx) {
-                self.bury(broken_by);
-                return Poll::Ready(());
-            }
-            let now = clock::now();
-            let is_stopped = self.pass_on_interruptions(now);
-            if self.recall_due() <= now {
-                self.recall();
-            }
-            if self.kill_due() <= now {
-                self.cut("a job went on after it was told to stop".to_owned());
-            }
-            if self.cut_because.is_none() && (self.take_jobs(now) || is_stopped && self.in_flight.is_empty()) {
-                return Poll::Ready(());
-            }
-            self.write(cx);
-            self.nap();
-            if self.set_timer(cx).is_pending() {
-                return Poll::Pending;
-            }
+        if self.process.as_ref().is_some_and(|(process, _)| process.poll_exit(cx).is_ready()) {
+            self.stop_reading();
         }
+        if let Poll::Ready(broken_by) = self.read_replies(cx) {
+            self.bury(broken_by);
+            return Poll::Ready(());
+        }
+        let now = clock::now();
+        let is_stopped = self.pass_on_interruptions(now);
+        if self.recall_due() <= now {
+            self.recall();
+        }
+        if self.kill_due() <= now {
+            self.cut("a job went on after it was told to stop".to_owned());
+        }
+        if self.cut_because.is_none() && (self.take_jobs(now) || is_stopped && self.in_flight.is_empty()) {
+            return Poll::Ready(());
+        }
+        self.write(cx);
+        if self.nap() || self.memory.as_ref().is_some_and(|memory| !memory.may_sleep()) || self.set_timer(cx).is_ready()
+        {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
     }
 
-    /// Sleeps through half of the jobs that have been sent ahead. Otherwise each reply would wake
-    /// this thread, and take the core from the process that is to run the next job.
-    fn nap(&self) {
+    /// Sleeps through half of the jobs that have been sent ahead, and says whether it did. Otherwise each
+    /// reply would wake this thread, and take the core from the process that is to run the next job.
+    fn nap(&self) -> bool {
         let ahead = self.in_flight.len().saturating_sub(1) as u64;
-        let nanos = (ahead * self.nanos_per_job).min(AHEAD_NANOS) / 2;
-        if ahead >= LEAST_AHEAD_FOR_A_NAP && self.recall_due() != Time::NEVER {
-            thread::sleep(Duration::from_nanos(nanos));
+        let naps = ahead >= LEAST_AHEAD_FOR_A_NAP && self.recall_due() != Time::NEVER;
+        if naps {
+            thread::sleep(Duration::from_nanos((ahead * self.nanos_per_job).min(AHEAD_NANOS) / 2));
         }
+        naps
     }
 
     /// Ready once the stream has ended, with the cause unless it was the far end's closing.
     fn read_replies(&mut self, cx: &mut Context<'_>) -> Poll<Option<String>> {
-        let (mut replies, mut end) = (Vec::new(), Poll::Pending);
-        while end.is_pending()
-            && let Poll::Ready(frame) = self.frames.poll_next_unpin(cx)
-        {
+        let mut answers = Vec::new();
+        // The ring after the socket, so that a process whose socket has closed has put its last there.
+        let end = self.read_socket(&mut answers, cx).and_then(|end| self.read_ring(&mut answers).map(|()| end));
+        if !answers.is_empty() {
+            self.conclude_all(answers);
+        }
+        end.map_or_else(|cause| Poll::Ready(Some(format!("it broke the protocol: {cause}"))), |end| end.map(|()| None))
+    }
+
+    fn read_socket(&mut self, answers: &mut Vec<Answered>, cx: &mut Context<'_>) -> Result<Poll<()>, String> {
+        while let Poll::Ready(frame) = self.frames.poll_next_unpin(cx) {
             match frame {
-                Some(Ok(frame)) => match self.read_reply(frame) {
-                    Ok(reply) => replies.extend(reply),
-                    Err(cause) => end = Poll::Ready(Some(format!("it broke the protocol: {cause}"))),
-                },
+                Some(Ok(frame)) => answers.extend(self.read_reply(frame)?),
                 // A frame that is cut short is the mark of a death, which has a better cause.
                 Some(Err(StreamError::Frame(error)))
                     if !super::has_hung_up(self.frames.get_ref(), Some(&Default::default())) =>
                 {
-                    end = Poll::Ready(Some(format!("it broke the protocol: {error}")));
+                    return Err(error.to_string());
                 }
-                None | Some(Err(_)) => end = Poll::Ready(None),
+                None | Some(Err(_)) => return Ok(Poll::Ready(())),
             }
         }
-        if !replies.is_empty() {
-            self.conclude_all(replies);
+        Ok(Poll::Pending)
+    }
+
+    fn read_ring(&mut self, answers: &mut Vec<Answered>) -> Result<(), String> {
+        let Some(memory) = &self.memory else { return Ok(()) };
+        let mut frames = memory.take_replies().map_err(|error| error.to_string())?;
+        let mut codec = FrameCodec::without_raw_frames(self.engine.settings.frames);
+        while let Some(frame) = codec.decode_eof(&mut frames).map_err(|error| error.to_string())? {
+            answers.extend(self.read_reply(frame)?);
         }
-        end
+        Ok(())
     }
 
     fn read_reply(&mut self, frame: Frame) -> Result<Option<Answered>, String> {
         let (limits, mut run_nanos) = (self.engine.settings.frames, None);
-        let (id, reply) = match (frame.read(limits), &mut self.memory) {
+        let (id, reply) = match (frame.read(limits), &self.memory) {
             (Ok(Incoming::Envelope(Envelope::Result { id, payload }, with)), _) => {
                 run_nanos = with.and_then(|with| with.decode::<Directions>().ok()?.run_ns);
                 (id, Ok(payload))
@@ -212,15 +221,11 @@ impl Link {
             (Ok(Incoming::Envelope(Envelope::Error { id, failure }, payload)), _) => {
                 (id.ok_or_else(|| failure.to_string())?, Err((failure.into_error(), payload)))
             }
-            (Ok(Incoming::Control(Control::Shared { len })), Some((_, inbound))) if len > frame.as_bytes().len() => {
-                let frame = inbound.fetch(len, limits).map_err(|error| error.to_string())?;
-                self.send(Control::Freed.to_frame(self.codec));
+            (Ok(Incoming::Control(Control::Shared { len })), Some(memory)) if len > frame.as_bytes().len() => {
+                let frame = memory.fetch(TO_POOL, len, &mut self.last_fetched).map_err(|error| error.to_string())?;
                 return self.read_reply(frame);
             }
-            (Ok(Incoming::Control(Control::Freed)), Some((outbound, _))) => {
-                outbound.free();
-                return Ok(None);
-            }
+            (Ok(Incoming::Control(Control::Look)), _) => return Ok(None),
             (Ok(_), _) => return Err("it sent an envelope that only the other side may".to_owned()),
             (Err(rejection), _) => {
                 let cause = rejection.error.to_string();
@@ -247,7 +252,9 @@ impl Link {
             self.nanos_per_job = if times.len() > 2 { median } else { median.midpoint(self.nanos_per_job) };
         }
         self.desk.futile_lives.set(0);
-        let mut has_panicked = false;
+        let (mut has_panicked, engine) = (false, self.engine.clone());
+        // Callers are woken once all of these have their outcomes, and not to take the core in between.
+        let _wakes = (answers.len() > 1).then(|| engine.courier.watch());
         for Answered { sent: Sent { job, at, is_async }, reply, run_nanos } in answers {
             let (now, not_before) = (clock::now(), if is_async { at } else { at.max(self.last_reply) });
             has_panicked |= reply.as_ref().is_err_and(|(error, _)| error.kind() == Code::Panicked);
@@ -296,8 +303,13 @@ impl Link {
         }
     }
 
+    fn withdraw_unclaimed(&self) -> Vec<u64> {
+        let first = self.memory.as_ref().map_or(u64::MAX, |memory| memory.withdraw(self.next_id).start);
+        self.in_flight.range(first..).map(|(&id, _)| id).collect()
+    }
+
     fn recall(&mut self) {
-        let unclaimed = self.offers.as_mut().map(Offers::withdraw).unwrap_or_default();
+        let unclaimed = self.withdraw_unclaimed();
         unclaimed.into_iter().for_each(|id| self.take_back(id));
         self.last_recall = clock::now();
     }
@@ -325,7 +337,7 @@ impl Link {
             ((AHEAD_NANOS / self.nanos_per_job.max(1)) as usize).min(MOST_AHEAD).saturating_sub(self.in_flight.len());
         if room > 0
             && self.last_recall <= self.last_reply
-            && self.offers.is_some()
+            && self.memory.is_some()
             && self.asked_to_stop.is_empty()
             && !self.in_flight.is_empty()
         {
@@ -342,19 +354,17 @@ impl Link {
             Err(error) => return self.conclude(job, Err((error, None)), now),
         }
         self.next_id += 1;
-        self.offers.iter_mut().for_each(|offers| offers.add(id));
         self.ids_by_number.insert(job.number, id);
         self.in_flight.insert(id, Sent { job, at: now, is_async });
     }
 
     fn send(&mut self, frame: Frame) {
-        let frame = if let Some((outbound, _)) = &mut self.memory { outbound.stow(frame, self.codec) } else { frame };
+        let frame = if let Some(memory) = &self.memory { memory.stow(TO_WORKER, frame, self.codec) } else { frame };
         self.frames.write_buffer_mut().extend_from_slice(frame.as_bytes());
     }
 
     fn write(&mut self, cx: &mut Context<'_>) {
-        let offered = self.offers.as_mut().map_or(Ok(()), Offers::flush);
-        if offered.is_err() || matches!(self.frames.poll_flush_unpin(cx), Poll::Ready(Err(_))) {
+        if matches!(self.frames.poll_flush_unpin(cx), Poll::Ready(Err(_))) {
             self.frames.write_buffer_mut().clear();
             self.stop_reading();
         }
@@ -405,7 +415,7 @@ impl Link {
         self.engine.update(|queue| queue.worker_died(self.seat, &cause, clock::now()));
         let (lost, first) =
             (Error::WorkerLost { cause }, self.in_flight.first_key_value().map(|(&id, sent)| (id, sent.job.number)));
-        for id in self.offers.as_mut().map(Offers::withdraw).unwrap_or_default() {
+        for id in self.withdraw_unclaimed() {
             let suspect = first.filter(|&(first, _)| first == id);
             if suspect
                 .is_none_or(|(_, number)| self.engine.update(|queue| queue.may_outlive_a_process(self.seat, number)))

@@ -14,8 +14,8 @@ use rustix::net::{
 
 use crate::wire::{Codec, Control, Envelope, Frame, HEADER_LEN, Hello, Incoming, Limits, frame_len};
 
-/// A worker's claims, and shared memory each way.
-const MOST_DESCRIPTORS: usize = 3;
+/// The shared memory.
+const MOST_DESCRIPTORS: usize = 1;
 pub(super) const LONGEST_FRAME: usize = 1 << 20;
 
 /// The descriptors travel with the frame's first byte.

@@ -1,38 +1,60 @@
-//! Long frames, which cross in shared memory rather than bit by bit through the socket.
+//! The memory that a pool shares with a worker process. `docs/protocol.md` specifies its layout.
 //!
-//! The memory has no name, so it goes when the last process that holds it does, however that ends.
+//! It has no name, so it goes when the last process that holds it does, however that ends.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileExt;
-use std::{io, mem};
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
-use crate::wire::{Codec, Control, Frame, HEADER_LEN, Limits};
+use crate::wire::{Codec, Control, Frame};
 
 pub(super) const FEATURE: &str = "shared_memory";
 
-/// A shorter frame fits the socket's own buffer.
-const SHORTEST_SHARED: usize = 64 * 1024;
+// Words, each on cache lines of its own.
+const NEXT_UNCLAIMED: usize = 0;
+const RING_WRITTEN: usize = 128;
+const RING_READ: usize = 256;
+const POOL_SLEEPS: usize = 384;
+
+const RING: usize = 4096;
+const RING_LEN: usize = 256 << 10;
+const AREA_LEN: usize = 65 << 20;
+const LEN: usize = RING + RING_LEN + 2 * AREA_LEN;
+
+/// Holds one long frame at a time. Its word is 1 while it does.
+#[derive(Clone, Copy)]
+pub(super) struct Area {
+    is_full: usize,
+    start: usize,
+}
+
+pub(super) const TO_WORKER: Area = Area { is_full: 512, start: RING + RING_LEN };
+pub(super) const TO_POOL: Area = Area { is_full: 640, start: RING + RING_LEN + AREA_LEN };
+
+/// A shorter frame fits the ring, or the socket's own buffer.
+const SHORTEST_IN_AREA: usize = 64 << 10;
 /// Up to this much stays allocated for the next frame, since fresh pages cost more than the copy.
 const MOST_KEPT: usize = 8 << 20;
 
-/// Holds one frame at a time. While it does, others go through the socket.
-pub(super) struct Outbound {
-    memory: File,
-    unread: Option<usize>,
+pub(super) struct Memory {
+    file: Arc<File>,
+    region: MmapRegion,
 }
 
-pub(super) struct Inbound {
-    memory: File,
-    /// The last frame, whose buffer the next one reuses if it can.
-    last: Bytes,
-}
-
+/// Sealed, so that no worker can shrink it from under the pool's mapping.
 #[cfg(target_os = "linux")]
 fn nameless_file() -> io::Result<File> {
-    Ok(rustix::fs::memfd_create("workpool", rustix::fs::MemfdFlags::CLOEXEC)?.into())
+    use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+    let file = File::from(memfd_create("workpool", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    fcntl_add_seals(&file, SealFlags::SHRINK)?;
+    Ok(file)
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -40,53 +62,119 @@ fn nameless_file() -> io::Result<File> {
     tempfile::tempfile()
 }
 
-pub(super) fn create() -> io::Result<(Outbound, Inbound)> {
-    Ok(open(nameless_file()?.into(), nameless_file()?.into()))
-}
-
-pub(super) fn open(outbound: OwnedFd, inbound: OwnedFd) -> (Outbound, Inbound) {
-    (Outbound { memory: outbound.into(), unread: None }, Inbound { memory: inbound.into(), last: Bytes::new() })
-}
-
-impl Outbound {
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.memory.as_fd()
+impl Memory {
+    pub(super) fn create() -> io::Result<Memory> {
+        let file = nameless_file()?;
+        file.set_len(LEN as u64)?;
+        Memory::open(file)
     }
 
-    /// What to put on the socket for `frame`.
-    pub(super) fn stow(&mut self, frame: Frame, codec: Codec) -> Frame {
+    pub(super) fn open(file: File) -> io::Result<Memory> {
+        let file = Arc::new(file);
+        let region = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), LEN).map_err(io::Error::other)?;
+        Ok(Memory { file, region })
+    }
+
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        self.region.get_atomic_ref(offset).expect("the word is in the layout")
+    }
+
+    fn bytes(&self, offset: usize, len: usize) -> VolatileSlice<'_> {
+        self.region.get_slice(offset, len).expect("the length has been checked")
+    }
+
+    /// For the worker: whether it may start this job. The pool can read that it has, even after a crash.
+    pub(super) fn claim(&self, id: u64) -> bool {
+        self.word(NEXT_UNCLAIMED).compare_exchange(id, id + 1, SeqCst, SeqCst).is_ok()
+    }
+
+    /// For the pool: the ids below `end` that have not been claimed, and now never will be.
+    pub(super) fn withdraw(&self, end: u64) -> Range<u64> {
+        self.word(NEXT_UNCLAIMED).swap(end, SeqCst)..end
+    }
+
+    /// What to send in place of `frame`: a `shared` envelope, if it is long and the area is free.
+    pub(super) fn stow(&self, area: Area, frame: Frame, codec: Codec) -> Frame {
         let len = frame.as_bytes().len();
-        if len < SHORTEST_SHARED || self.unread.is_some() || self.memory.write_all_at(frame.as_bytes(), 0).is_err() {
+        if !(SHORTEST_IN_AREA..=AREA_LEN).contains(&len) || self.word(area.is_full).swap(1, SeqCst) == 1 {
             return frame;
         }
-        self.unread = Some(len);
+        self.bytes(area.start, len).copy_from(frame.as_bytes());
         Control::Shared { len }.to_frame(codec)
     }
 
-    pub(super) fn free(&mut self) {
-        if self.unread.take().is_some_and(|len| len > MOST_KEPT) {
-            _ = self.memory.set_len(0);
+    /// Takes the frame out of the area. `last` keeps a buffer for the next call.
+    pub(super) fn fetch(&self, area: Area, len: usize, last: &mut Bytes) -> io::Result<Frame> {
+        if !(SHORTEST_IN_AREA..=AREA_LEN).contains(&len) {
+            return Err(io::Error::other(format!("a shared frame cannot be {len} bytes long")));
         }
-    }
-}
-
-impl Inbound {
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.memory.as_fd()
-    }
-
-    /// The sender is to be told `freed` afterwards.
-    pub(super) fn fetch(&mut self, len: usize, limits: Limits) -> io::Result<Frame> {
-        if len > limits.bytes.saturating_add(HEADER_LEN) {
-            return Err(io::Error::other(format!("a shared frame of {len} bytes is over the limit")));
-        }
-        let mut buffer = mem::take(&mut self.last).try_into_mut().unwrap_or_default();
+        let mut buffer = std::mem::take(last).try_into_mut().unwrap_or_default();
         buffer.resize(len, 0);
-        self.memory.read_exact_at(&mut buffer, 0)?;
+        self.bytes(area.start, len).copy_to(&mut buffer[..]);
         let bytes = buffer.freeze();
-        if len <= MOST_KEPT {
-            self.last = bytes.clone();
+        match len.checked_sub(MOST_KEPT) {
+            Some(excess) => self.release(area.start + MOST_KEPT, excess),
+            None => *last = bytes.clone(),
         }
+        self.word(area.is_full).store(0, SeqCst);
         Ok(Frame::new(bytes))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn release(&self, offset: usize, len: usize) {
+        use rustix::fs::{FallocateFlags, fallocate};
+        _ = fallocate(&*self.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset as u64, len as u64);
+    }
+
+    /// Elsewhere the memory is a file's cache, which the system takes back by itself.
+    #[cfg(not(target_os = "linux"))]
+    fn release(&self, _: usize, _: usize) {}
+
+    /// The two stretches of the ring that hold `len` bytes from `position`.
+    fn ring(&self, position: u64, len: usize) -> [VolatileSlice<'_>; 2] {
+        let start = (position % RING_LEN as u64) as usize;
+        let first = len.min(RING_LEN - start);
+        [self.bytes(RING + start, first), self.bytes(RING, len - first)]
+    }
+
+    /// For the worker, one thread at a time: adds a frame to the ring, if it has room.
+    pub(super) fn push_reply(&self, frame: &[u8]) -> bool {
+        let written = self.word(RING_WRITTEN).load(SeqCst);
+        let has_room = written - self.word(RING_READ).load(SeqCst) + frame.len() as u64 <= RING_LEN as u64;
+        if has_room {
+            let [first, second] = self.ring(written, frame.len());
+            first.copy_from(&frame[..first.len()]);
+            second.copy_from(&frame[first.len()..]);
+            self.word(RING_WRITTEN).store(written + frame.len() as u64, SeqCst);
+        }
+        has_room
+    }
+
+    /// For the worker, after a push: whether it must wake the pool.
+    pub(super) fn must_wake_pool(&self) -> bool {
+        self.word(POOL_SLEEPS).load(SeqCst) == 1 && self.word(POOL_SLEEPS).swap(0, SeqCst) == 1
+    }
+
+    /// For the pool: takes all the frames in the ring.
+    pub(super) fn take_replies(&self) -> io::Result<BytesMut> {
+        self.word(POOL_SLEEPS).store(0, SeqCst);
+        let (read, written) = (self.word(RING_READ).load(SeqCst), self.word(RING_WRITTEN).load(SeqCst));
+        let len = usize::try_from(written.wrapping_sub(read)).ok().filter(|&len| len <= RING_LEN);
+        let mut frames = BytesMut::zeroed(len.ok_or_else(|| io::Error::other("its ring is corrupt"))?);
+        let [first, second] = self.ring(read, frames.len());
+        first.copy_to(&mut frames[..first.len()]);
+        second.copy_to(&mut frames[first.len()..]);
+        self.word(RING_READ).store(written, SeqCst);
+        Ok(frames)
+    }
+
+    /// For the pool: asks to be woken for the next reply, and says whether there is none yet.
+    pub(super) fn may_sleep(&self) -> bool {
+        self.word(POOL_SLEEPS).store(1, SeqCst);
+        self.word(RING_WRITTEN).load(SeqCst) == self.word(RING_READ).load(SeqCst)
     }
 }

@@ -5,7 +5,6 @@
 
 mod attach;
 mod child;
-mod claims;
 mod connection;
 mod driver;
 mod handshake;

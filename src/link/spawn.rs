@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
-use super::claims::{self, Offers};
 use super::driver::{Ends, Link};
+use super::memory::{self, Memory};
 use super::process::Process;
-use super::{child, handshake, memory};
+use super::{child, handshake};
 use crate::engine::Engine;
 use crate::settings::Site;
 use crate::wire::{Control, Hello, VERSION};
@@ -90,11 +90,8 @@ fn greet(stream: UnixStream, pid: u32, engine: &Engine) -> io::Result<(Ends, Pro
     if !missing.is_empty() {
         return Err(io::Error::other(format!("its process does not have the jobs {missing:?}")));
     }
-    let is_offered = |feature: &&str| offer.features.iter().any(|offered| offered == feature);
-    let features: Vec<_> =
-        [claims::FEATURE, memory::FEATURE].into_iter().filter(is_offered).map(String::from).collect();
-    let offers = is_offered(&claims::FEATURE).then(Offers::new).transpose()?;
-    let memory = is_offered(&memory::FEATURE).then(memory::create).transpose()?;
+    let features: Vec<_> = offer.features.into_iter().find(|feature| feature == memory::FEATURE).into_iter().collect();
+    let memory = features.first().map(|_| Memory::create()).transpose()?;
 
     let answer = Hello {
         features: features.clone(),
@@ -102,15 +99,14 @@ fn greet(stream: UnixStream, pid: u32, engine: &Engine) -> io::Result<(Ends, Pro
         stack_size: Some(settings.stack_size),
         ..Hello::new(&[codec], engine.jobs.names())
     };
-    let shared = memory.iter().flat_map(|(outbound, inbound)| [outbound.descriptor(), inbound.descriptor()]);
-    let descriptors: Vec<_> = offers.iter().map(Offers::descriptor).chain(shared).collect();
+    let descriptors: Vec<_> = memory.iter().map(Memory::descriptor).collect();
     handshake::send(&stream, &Control::Hello(answer).to_frame(codec), &descriptors)?;
     match handshake::receive(&stream, settings.start_timeout)?.control {
         Control::Ready => {}
         other => return Err(io::Error::other(format!("it sent {other:?} in place of ready"))),
     }
     let node = ProcessNode { pid, version: VERSION, codec, jobs: offer.jobs, features };
-    Ok((Ends { stream, process: None, offers, memory }, node))
+    Ok((Ends { stream, process: None, memory }, node))
 }
 
 impl Default for Processes {
@@ -148,9 +144,7 @@ impl<S> Builder<S> {
         if let Some(problem) = problem {
             return Pending::new(async { Err(StartError::Setting { setting: "start_processes", problem }) });
         }
-        let queue = &mut self.settings.queue;
-        (queue.site, queue.async_jobs_per_worker) =
-            (Site::Processes, queue.async_jobs_per_worker.min(claims::MOST_UNCLAIMED));
+        self.settings.queue.site = Site::Processes;
         self.start_crew(Link::factory(move |engine, seat| processes.spawn(state, engine, seat)))
     }
 }

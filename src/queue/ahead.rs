@@ -14,12 +14,13 @@ const LEAST_NANOS_LEFT: u64 = 100_000_000;
 const MOST_DEATHS: u8 = 3;
 
 impl<T: Clone> Queue<T> {
-    /// Up to `most` plain jobs to follow the blocking one in `seat`, and no more than its share.
+    /// Up to `most` plain jobs to follow the blocking one in `seat`, and no more than its share
+    /// unless they are so short that sharing them out would take longer.
     pub(crate) fn take_ahead(&mut self, seat: usize, most: usize, now: Time) -> Vec<Numbered<T>> {
         let (mut taken, share) = (Vec::new(), self.lanes.shared.ready.len() / self.staffing.ceiling().max(1));
         let may_take = !self.throttle.is_on() && self.crew[seat].family().is_some() && !self.crew[seat].is_retiring;
         while may_take
-            && taken.len() < most.min(share)
+            && taken.len() < most.min(share.max(most / 8))
             && !self.crew[seat].is_spent
             && let Some((Owner::Shared, terms)) = self.lanes.next_for(seat, false)
             && !self.notes.contains_key(&terms.ticket.number)

@@ -8,7 +8,7 @@ use actix_web::http::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderMap};
 use actix_web::web;
 use bytes::{Bytes, BytesMut};
 use futures_lite::StreamExt;
-use ruzstd::decoding::StreamingDecoder;
+use tokio::sync::Semaphore;
 
 use super::problem::Problem;
 use crate::Error;
@@ -46,7 +46,7 @@ pub(super) async fn decompress(headers: &HeaderMap, body: Bytes, limit: usize) -
             "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(&body[..])),
             "deflate" => Box::new(flate2::read::ZlibDecoder::new(&body[..])),
             "br" => Box::new(brotli_decompressor::Decompressor::new(&body[..], 4096)),
-            "zstd" => Box::new(StreamingDecoder::new(&body[..]).map_err(|error| bad(&error))?),
+            "zstd" => Box::new(zstd::Decoder::with_buffer(&body[..]).map_err(|error| bad(&error))?),
             _ => return Err(unsupported("Content-Encoding must be gzip, deflate, br or zstd")),
         };
         let mut plain = Vec::new();
@@ -67,5 +67,10 @@ pub(super) fn unsupported(detail: &str) -> Problem {
 pub(super) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
 ) -> Result<T, Problem> {
-    web::block(work).await.unwrap_or_else(|error| Err(Error::WorkerLost { cause: error.to_string() }.into()))
+    // A short body can expand to the limit, so only a few may at once.
+    static AT_ONCE: Semaphore = Semaphore::const_new(4);
+    let permit = AT_ONCE.acquire().await;
+    web::block(move || (work(), permit).0)
+        .await
+        .unwrap_or_else(|error| Err(Error::WorkerLost { cause: error.to_string() }.into()))
 }

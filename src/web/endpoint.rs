@@ -4,29 +4,35 @@ use std::borrow::Cow;
 use std::fmt::{self, Debug};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use actix_web::dev::{HttpServiceFactory, Payload};
 use actix_web::http::header::{self, HeaderValue};
 use actix_web::middleware::DefaultHeaders;
-use actix_web::web::{self, Data};
-use actix_web::{HttpMessage, HttpRequest, HttpResponse};
+use actix_web::web::{self, Data, Path};
+use actix_web::{FromRequest, HttpMessage, HttpRequest, HttpResponse};
 use bytes::{Bytes, BytesMut};
+use encoding_rs::Encoding;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 use tokio_util::codec::Decoder;
 
 use super::access::is_cross_site;
 use super::body::{self, off_thread};
+use super::idempotency::KeyIsHeld;
 use super::monitor::query;
 use super::problem::Problem;
 use super::results::{self, Reservation};
 use super::{Idempotency, KeyScope, nothing_happened};
 use crate::engine::Engine;
-use crate::wire::{Call, Codec, Envelope, Frame, FrameCodec, LONGEST_DECODED_INLINE, Peer, Restrictions, StreamError};
+use crate::wire::{
+    Call, Codec, Envelope, Frame, FrameCodec, LONGEST_DECODED_INLINE, Peer, ReplyBy, Request, Restrictions, StreamError,
+};
 use crate::{Error, Pool, Reply};
 
 const FRAMES: &str = "application/vnd.actix-workpool.frames";
+const MOST_REPLY_BYTES: usize = 256 << 20;
 const MOST_FRAMES: usize = 10_000;
 
 /// Runs the pool's [registered jobs](crate::Builder::jobs) for HTTP clients. It authenticates nobody:
@@ -49,6 +55,12 @@ pub struct JobEndpoint<S: 'static = ()> {
     max_body_bytes: usize,
 }
 
+/// Unlike the name of any segment in a scope that the endpoint is mounted in.
+#[derive(Deserialize)]
+struct Named {
+    workpool_job: String,
+}
+
 #[derive(Default, Deserialize)]
 struct Options {
     priority: Option<i32>,
@@ -60,7 +72,12 @@ impl<S> JobEndpoint<S> {
     pub fn new(pool: &Pool<S>, scope: KeyScope) -> Self {
         let settings = &pool.engine.settings;
         let priorities = settings.default_priority..=settings.default_priority;
-        let restrictions = Restrictions { priorities, timeout: Duration::from_secs(30), may_use_keys: true };
+        let restrictions = Restrictions {
+            priorities,
+            timeout: Duration::from_secs(30),
+            may_use_keys: true,
+            reply_bytes: Arc::default(),
+        };
         JobEndpoint { pool: pool.clone(), scope, restrictions, max_body_bytes: settings.frames.bytes }
     }
 
@@ -87,7 +104,7 @@ impl<S> JobEndpoint<S> {
         let keys = Idempotency::new(&self.pool, self.scope.clone())
             .max_body_bytes(self.max_body_bytes)
             .max_response_bytes(self.pool.engine.settings.frames.bytes);
-        let result = web::resource("/results/{id}")
+        let result = web::resource("/results/{workpool_result}")
             .get(async |this: Data<Self>, request: HttpRequest| {
                 results::get(this.engine(), id(&request), request.path())
             })
@@ -101,7 +118,7 @@ impl<S> JobEndpoint<S> {
         };
         web::scope(path.trim_end_matches('/'))
             .app_data(Data::new(self))
-            .service(web::resource("/{name}").wrap(keys.clone()).post(call))
+            .service(web::resource("/{workpool_job}").wrap(keys.clone()).post(call))
             .service(web::resource(["", "/"]).wrap(keys).post(frames))
             .service(result)
     }
@@ -112,26 +129,30 @@ impl<S> JobEndpoint<S> {
 
     async fn read_body(&self, request: &HttpRequest, payload: Payload) -> Result<Bytes, Problem> {
         let headers = request.headers();
-        match body::declared_len(headers) {
-            Some(len) if len <= LONGEST_DECODED_INLINE || len > self.max_body_bytes => {}
-            len => self.engine().check_room(len.unwrap_or(0))?,
+        let len = body::declared_len(headers).unwrap_or(0);
+        if (LONGEST_DECODED_INLINE < len || headers.contains_key(header::CONTENT_ENCODING))
+            && len <= self.max_body_bytes
+        {
+            self.engine().check_room(len)?;
         }
         let sent = body::read(headers, payload, self.max_body_bytes).await?;
         body::decompress(headers, sent, self.max_body_bytes).await
     }
 
     async fn call(&self, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
-        let engine = self.engine();
-        let admit =
-            engine.jobs.callable(request.match_info().query("name")).map_err(|error| engine.count_refusal(error))?;
+        let (engine, Named { workpool_job: name }) =
+            (self.engine(), Path::<Named>::extract(request).await.map_err(Problem::bad_request)?.into_inner());
+        let admit = engine.jobs.callable(&name).map_err(|error| engine.count_refusal(error))?;
         let Options { priority, timeout_ms } = query(request)?;
         self.restrictions.check(priority, false).map_err(Problem::bad_request)?;
         let codec = codec_of(request)?;
         let body = self.read_body(request, payload).await?;
         let body = if codec == Codec::Json { to_utf8(request, body)? } else { body };
 
-        let (reservation, on_end) =
-            prefers_async(request).then(|| Reservation::new(engine, codec)).transpose()?.unzip();
+        let (reservation, on_end) = prefers_async(request)
+            .then(|| Reservation::new(engine, codec, KeyIsHeld::of(request)))
+            .transpose()?
+            .unzip();
         let timeout = timeout_ms.map(Duration::from_millis).or(on_end.is_none().then_some(self.restrictions.timeout));
         let (is_long, call) = (body.len() > LONGEST_DECODED_INLINE, Call { codec, body, priority, timeout, on_end });
         // As a `Reply` at once, so that a disconnect cancels the job wherever it has got to.
@@ -147,7 +168,9 @@ impl<S> JobEndpoint<S> {
             false => submit(engine)?,
         };
         let Some(reservation) = reservation else {
-            let output = reply.await.map_err(|error| Problem::of(&error))?;
+            // A request with a key outlasts its client, so its job must outlast the server's workers too.
+            let outcome = if KeyIsHeld::of(request).is_some() { reply.into_handle().await } else { reply.await };
+            let output = outcome.map_err(|error| Problem::of(&error))?;
             let content_type = (header::CONTENT_TYPE, HeaderValue::from_static(media_type(codec)));
             return Ok(HttpResponse::Ok().insert_header(content_type).body(output));
         };
@@ -165,13 +188,19 @@ impl<S> JobEndpoint<S> {
         refuse_forms_from_other_sites(request)?;
         let (body, engine, scope) =
             (self.read_body(request, payload).await?, self.engine().clone(), self.scope.of(request));
-        let restrictions = Restrictions { may_use_keys: scope.is_ok(), ..self.restrictions.clone() };
+        let reply_bytes = Arc::new(AtomicUsize::new(MOST_REPLY_BYTES.max(engine.settings.frames.bytes)));
+        let restrictions = Restrictions { may_use_keys: scope.is_ok(), reply_bytes, ..self.restrictions.clone() };
         let peer = Peer { scope: scope.ok().flatten(), restrictions: Some(restrictions), ..Peer::new() };
-        let is_long = body.len() > LONGEST_DECODED_INLINE;
+        let (is_long, is_keyed) = (body.len() > LONGEST_DECODED_INLINE, KeyIsHeld::of(request).is_some());
         let submit = move || {
             let admit = |frame: Frame| {
                 let (sender, reply) = oneshot::channel();
-                frame.sent_by(&peer).admit(engine.clone(), Some(sender));
+                let by = match is_keyed {
+                    true => ReplyBy::Callback(Box::new(|frame, _| _ = sender.send(frame))),
+                    false => ReplyBy::Mail(Some(sender)),
+                };
+                let frame = frame.sent_by(&peer);
+                Request::new(engine.clone(), &frame, by).admit(frame.read(engine.settings.frames));
                 reply
             };
             Ok(split(body, &engine).map_err(|error| engine.count_refusal(error))?.into_iter().map(admit).collect())
@@ -192,7 +221,7 @@ impl<S> JobEndpoint<S> {
 }
 
 fn id(request: &HttpRequest) -> &str {
-    request.match_info().query("id")
+    request.match_info().query("workpool_result")
 }
 
 fn free_key(request: &HttpRequest, problem: &Problem) {
@@ -258,7 +287,14 @@ fn codec_of(request: &HttpRequest) -> Result<Codec, Problem> {
 }
 
 fn to_utf8(request: &HttpRequest, body: Bytes) -> Result<Bytes, Problem> {
-    let charset = request.encoding().map_err(|_| body::unsupported("the Content-Type's charset is unknown"))?;
+    // By hand, because the `mime` crate refuses the space that HTTP allows before a semicolon.
+    let content_type =
+        request.headers().get(header::CONTENT_TYPE).map_or(&b""[..], HeaderValue::as_bytes).to_ascii_lowercase();
+    let label =
+        content_type.split(|&byte| byte == b';').find_map(|parameter| parameter.trim_ascii().strip_prefix(b"charset="));
+    let label: Vec<u8> = label.unwrap_or(b"utf-8").iter().copied().filter(|&byte| byte != b'"').collect();
+    let charset =
+        Encoding::for_label(&label).ok_or_else(|| body::unsupported("the Content-Type's charset is unknown"))?;
     match charset.decode(&body) {
         (_, charset, true) => Err(Problem::bad_request(format!("the body is not valid {}", charset.name()))),
         (Cow::Borrowed(text), ..) => Ok(body.slice_ref(text.trim_ascii_end().as_bytes())),

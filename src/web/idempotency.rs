@@ -1,8 +1,8 @@
 //! Middleware for the `Idempotency-Key` header.
 
-use std::cell::Cell;
 use std::fmt::{self, Debug};
 use std::future::{Ready, poll_fn, ready};
+use std::mem;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -17,6 +17,7 @@ use actix_web::{HttpMessage, HttpRequest, HttpResponse};
 use bytes::{Bytes, BytesMut};
 use futures_util::future::{Either, LocalBoxFuture, MapOk};
 use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
+use parking_lot::Mutex;
 use tracing::Instrument;
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -61,14 +62,49 @@ impl Debug for KeyScope {
     }
 }
 
-/// In the extensions of a request whose key is held. True once nothing is known to have happened.
-#[derive(Clone, Default)]
-struct KeyIsHeld(Rc<Cell<bool>>);
+/// In the extensions of a request whose key is held.
+#[derive(Clone)]
+pub(super) struct KeyIsHeld {
+    engine: Arc<Engine>,
+    key: KeyDigest,
+    fate: Arc<Mutex<Fate>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Open,
+    Stored,
+    Freed,
+}
+
+impl KeyIsHeld {
+    pub(super) fn of(request: &HttpRequest) -> Option<KeyIsHeld> {
+        request.extensions().get().cloned()
+    }
+
+    /// Frees the key, even if the response has been stored since.
+    pub(super) fn free(&self) {
+        if mem::replace(&mut *self.fate.lock(), Fate::Freed) == Fate::Stored {
+            self.engine.forget_key(self.key);
+        }
+    }
+
+    fn settle(&self, lease: Lease, envelope: Bytes) {
+        let mut fate = self.fate.lock();
+        match *fate {
+            Fate::Freed => lease.release(),
+            Fate::Open | Fate::Stored => {
+                *fate = Fate::Stored;
+                lease.settle(envelope);
+            }
+        }
+    }
+}
 
 /// Says that this request has had no effects, so its response is not stored, and a retry with the
 /// same key runs again. It does nothing to a request without a key.
 pub fn nothing_happened(request: &HttpRequest) {
-    request.extensions().get::<KeyIsHeld>().into_iter().for_each(|held| held.0.set(true));
+    KeyIsHeld::of(request).inspect(KeyIsHeld::free);
 }
 
 /// Middleware that runs a request at most once for each `Idempotency-Key`, and replays its status,
@@ -257,28 +293,29 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = actix_web::Error>,
     B: MessageBody + 'static,
 {
-    let held = KeyIsHeld::default();
+    let held = KeyIsHeld { engine: lease.engine.clone(), key: lease.id.key, fate: Arc::new(Mutex::new(Fate::Open)) };
     request.extensions_mut().insert(held.clone());
     let handled = AssertUnwindSafe(async { service.call(request).await }).catch_unwind().await;
     let handled = handled.unwrap_or_else(|_| Err(lost().into())).map(ServiceResponse::map_into_boxed_body);
-    if held.0.get() {
+    if *held.fate.lock() == Fate::Freed {
         lease.release();
         return handled;
     }
+    let settle = |envelope| held.settle(lease, envelope);
     match handled {
         Ok(response) => {
             let (request, response) = response.into_parts();
-            Ok(ServiceResponse::new(request, store(response, lease, limit).await))
+            Ok(ServiceResponse::new(request, store(response, settle, limit).await))
         }
         Err(error) => {
-            store(error.error_response(), lease, limit).await;
+            store(error.error_response(), settle, limit).await;
             Err(error)
         }
     }
 }
 
 /// Settles the key with a copy of the response, and gives the response back.
-async fn store(response: HttpResponse, lease: Lease, limit: usize) -> HttpResponse {
+async fn store(response: HttpResponse, settle: impl FnOnce(Bytes), limit: usize) -> HttpResponse {
     let (head, mut body) = response.into_parts();
     let too_long = || {
         let problem =
@@ -286,7 +323,7 @@ async fn store(response: HttpResponse, lease: Lease, limit: usize) -> HttpRespon
         problem.started().to_response().to_envelope()
     };
     if matches!(body.size(), BodySize::Sized(len) if len > limit as u64) {
-        lease.settle(too_long());
+        settle(too_long());
         return head.set_body(body);
     }
     let mut read = BytesMut::new();
@@ -294,7 +331,7 @@ async fn store(response: HttpResponse, lease: Lease, limit: usize) -> HttpRespon
         match chunk {
             Ok(chunk) if read.len() + chunk.len() <= limit => read.extend_from_slice(&chunk),
             last => {
-                lease.settle(too_long());
+                settle(too_long());
                 let rest = stream::poll_fn(move |cx| Pin::new(&mut body).poll_next(cx));
                 return head
                     .set_body(BoxBody::new(BodyStream::new(stream::iter([Ok(read.freeze()), last]).chain(rest))));
@@ -302,6 +339,6 @@ async fn store(response: HttpResponse, lease: Lease, limit: usize) -> HttpRespon
         }
     }
     let read: Bytes = read.freeze();
-    lease.settle(Response::copy_of(head.status(), head.headers(), read.clone()).to_envelope());
+    settle(Response::copy_of(head.status(), head.headers(), read.clone()).to_envelope());
     head.set_body(BoxBody::new(read))
 }

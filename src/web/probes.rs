@@ -5,7 +5,7 @@ use std::future::ready;
 use actix_web::error::ErrorInternalServerError;
 use actix_web::http::StatusCode;
 use actix_web::http::header::CACHE_CONTROL;
-use actix_web::{HttpRequest, HttpResponse, Route, web};
+use actix_web::{HttpRequest, HttpResponse, Route, guard, web};
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 
 use super::Access;
@@ -39,7 +39,7 @@ pub fn readiness<S>(pool: &Pool<S>) -> Route {
 
 fn probe<S>(pool: &Pool<S>, passes: fn(&Health) -> bool) -> Route {
     let pool = pool.clone();
-    web::get().to(move || {
+    web::route().guard(guard::Any(guard::Get()).or(guard::Head())).to(move || {
         let health = pool.health();
         let status = if passes(&health) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
         // Without the cause of an outage.

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use serde_json::json;
 
 use super::endpoint::media_type;
+use super::idempotency::KeyIsHeld;
 use super::problem::Problem;
 use super::response::Response;
 use crate::engine::{Departure, Engine, Lease, Leasing, OnEnd};
@@ -44,13 +45,18 @@ impl Drop for Unanswered {
 }
 
 impl Reservation {
-    pub(super) fn new(engine: &Arc<Engine>, codec: Codec) -> Result<(Reservation, OnEnd), Error> {
+    pub(super) fn new(
+        engine: &Arc<Engine>,
+        codec: Codec,
+        request_key: Option<KeyIsHeld>,
+    ) -> Result<(Reservation, OnEnd), Error> {
         let id = random_id();
         let Leasing::Granted(lease) = engine.lease(key_of(&id), Fingerprint(0))? else {
             unreachable!("ids never repeat")
         };
         let (owner, unanswered) = (lease.id, Unanswered(Some(lease)));
         let on_end = move |outcome: Outcome<Bytes, String>| {
+            request_key.filter(|_| outcome.as_ref().is_err_and(|error| !error.started())).inspect(KeyIsHeld::free);
             let response = match outcome {
                 Ok(body) => Response::new(StatusCode::OK, media_type(codec), body),
                 Err(error) => Problem::of(&error).to_response(),

@@ -71,6 +71,12 @@ fn read<T: DeserializeOwned>(reader: impl Read, scratch: &mut [u8]) -> Result<T,
     })
 }
 
+/// The content of `encoded`, if that is text of up to 23 bytes.
+pub(super) fn short_text(encoded: &[u8]) -> Option<&str> {
+    let [0x60..0x78, text @ ..] = encoded else { return None };
+    str::from_utf8(text).ok()
+}
+
 /// The content of `encoded`, if that is a byte string in one piece.
 pub(super) fn byte_string(encoded: &[u8]) -> Option<&[u8]> {
     let mut scan = Scan { body: encoded, position: 0, items: 0, limits: Limits::NONE };

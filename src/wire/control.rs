@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Codec, Frame, Id, Limits, VERSION};
 
-pub(super) const TYPES: [&str; 6] = ["hello", "ready", "cancel", "shared", "freed", "close"];
+pub(super) const TYPES: [&str; 6] = ["hello", "ready", "cancel", "shared", "look", "close"];
 
 /// Far more than any needs, for serde buffers them whole.
 pub(super) const LONGEST: usize = 1 << 20;
@@ -21,12 +21,12 @@ pub(crate) enum Control {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         leave: bool,
     },
-    /// The next frame is the first `len` bytes of the sender's shared memory.
+    /// The next frame is the first `len` bytes of the sender's area of the shared memory.
     Shared {
         len: usize,
     },
-    /// The receiver has read that, and the memory may be used again.
-    Freed,
+    /// The worker has put a frame in its ring while the pool slept.
+    Look,
     /// The worker is to drop its state and exit.
     Close,
 }

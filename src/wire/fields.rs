@@ -1,6 +1,7 @@
 //! An envelope's fields, found but not yet decoded. Fields may come in any order, so the payload
 //! stays as bytes until the job's name has given it a type.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -51,6 +52,12 @@ impl<'a> Fields<'a> {
         decoded.map_err(|cause| bad_frame(format!("the field {name:?} is wrong: {cause}")))
     }
 
+    /// Short CBOR text is borrowed as it stands, which saves a decoder for each field that has some.
+    fn text(&self, name: &str) -> Result<Cow<'a, str>, Error> {
+        let short = self.bytes(name).filter(|_| self.codec == Codec::Cbor).and_then(cbor::short_text);
+        short.map_or_else(|| self.required(name).map(Cow::Owned), |text| Ok(Cow::Borrowed(text)))
+    }
+
     fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T, Error> {
         self.optional(name)?.ok_or_else(|| bad_frame(format!("the field {name:?} is missing")))
     }
@@ -65,8 +72,8 @@ impl<'a> Fields<'a> {
 
     /// `frame` is the buffer that the fields lie in, and `raw` the body of the frame after it.
     pub(super) fn incoming(&self, frame: &Bytes, body: &[u8], raw: Option<Bytes>) -> Result<Incoming, Error> {
-        let kind = self.required::<String>("type")?;
-        if control::TYPES.contains(&kind.as_str()) {
+        let kind = self.text("type")?;
+        if control::TYPES.contains(&&*kind) {
             let control =
                 if body.len() <= control::LONGEST { self.codec.decode(body) } else { Err("it is too long".into()) };
             return control
@@ -92,7 +99,7 @@ impl<'a> Fields<'a> {
         match kind {
             "submit" => Ok(Envelope::Submit(SubmitEnvelope {
                 id: self.required("id")?,
-                job: self.required("job")?,
+                job: self.text("job")?.into_owned(),
                 payload,
                 priority: self.optional("priority")?,
                 timeout: self.optional("timeout_ms")?.map(timeout).transpose()?,

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -29,6 +30,8 @@ pub(crate) struct Restrictions {
     /// For a job that sets none.
     pub(crate) timeout: Duration,
     pub(crate) may_use_keys: bool,
+    /// What is left for all of its results together, since they are sent as one.
+    pub(crate) reply_bytes: Arc<AtomicUsize>,
 }
 
 impl Restrictions {

@@ -1,10 +1,11 @@
 //! The frame that answers a request.
 
 use std::fmt::Display;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
-use super::peer::IdInFlight;
+use super::peer::{IdInFlight, Restrictions};
 use super::registry::ErrorCodec;
 use super::{Codec, Directions, Envelope, Frame, Id, Limits, cbor, excerpt};
 use crate::clock::{self, Time};
@@ -19,8 +20,8 @@ pub(super) struct ReplyTo {
     /// The request's payload was raw, so an output that is a byte string goes back raw too.
     pub(super) raw: bool,
     pub(super) limits: Limits,
-    /// The sender is not told what only the host should know, such as a panic's text.
-    pub(super) is_restricted: bool,
+    /// With these, the sender is not told what only the host should know, such as a panic's text.
+    pub(super) restrictions: Option<Restrictions>,
     /// When a worker process started the job.
     pub(super) started: Option<Time>,
     /// Dropped before the reply is sent, so the peer may use the id again as soon as it has that.
@@ -58,7 +59,7 @@ impl ReplyTo {
     }
 
     fn failure<E: Display>(&self, error: &Error<E>) -> Failure {
-        if self.is_restricted { Failure::for_clients(error) } else { error.into() }
+        if self.restrictions.is_some() { Failure::for_clients(error) } else { error.into() }
     }
 
     pub(super) fn result<T: Serialize>(&self, output: &T) -> Result<Frame, Error> {
@@ -76,7 +77,14 @@ impl ReplyTo {
                 Frame::write(&written, None, self.codec, self.limits)
             }
         };
-        written.map_err(|error| match error {
+        let within_budget = |frame: Frame| {
+            let spend = |left: usize| left.checked_sub(frame.as_bytes().len());
+            match self.restrictions.as_ref().map(|limits| limits.reply_bytes.fetch_update(Relaxed, Relaxed, spend)) {
+                Some(Err(_)) => Err(Error::TooLarge { cause: "the replies together are too long".to_owned() }),
+                _ => Ok(frame),
+            }
+        };
+        written.and_then(within_budget).map_err(|error| match error {
             Error::BadFrame { cause } | Error::TooLarge { cause } => Error::BadOutput { cause },
             other => other,
         })

@@ -16,7 +16,7 @@ use crate::{Error, Job, Submit, clock};
 pub(crate) enum ReplyBy {
     /// `None` for `do_send`. Dropping the receiver cancels the job.
     Mail(Option<oneshot::Sender<Frame>>),
-    /// For a connection, whose peer is trusted with directions.
+    /// For a connection, whose peer is trusted with directions unless it has restrictions.
     Callback(Callback<Frame>),
 }
 
@@ -56,7 +56,9 @@ impl Request {
         let (id, error) = match incoming {
             Ok(Incoming::Envelope(Envelope::Submit(submit), directions)) => match self.engine.jobs.get(&submit.job) {
                 Ok(job) => {
-                    self.directions = directions.filter(|_| matches!(self.reply, ReplyBy::Callback(_)));
+                    let is_restricted = self.peer.as_ref().is_some_and(|peer| peer.restrictions.is_some());
+                    self.directions =
+                        directions.filter(|_| !is_restricted && matches!(self.reply, ReplyBy::Callback(_)));
                     return (job.admit_frame)(self, submit);
                 }
                 Err(error) => (Some(submit.id), error),
@@ -83,7 +85,7 @@ impl Request {
             raw: envelope.payload.as_raw().is_some(),
             id: envelope.id,
             limits: self.engine.settings.frames,
-            is_restricted: self.peer.is_some_and(|peer| peer.restrictions.is_some()),
+            restrictions: self.peer.and_then(|peer| peer.restrictions),
             started: submit.options.as_ref().and_then(|options| options.origin).map(|_| began),
             _in_flight: in_flight,
         };

@@ -19,7 +19,7 @@ pub(crate) fn output<T: Serialize>(output: &T) -> Result<Bytes, Error> {
         codec: Codec::Cbor,
         raw: false,
         limits: Limits::NONE,
-        is_restricted: false,
+        restrictions: None,
         started: None,
         _in_flight: None,
     }

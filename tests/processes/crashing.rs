@@ -1,7 +1,7 @@
 //! What threads cannot survive.
 
 use std::collections::HashSet;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -260,7 +260,7 @@ fn kill_at_random() {
     let stats = cycle(1000);
     assert_eq!(rustix::process::wait(rustix::process::WaitOptions::NOHANG).err(), Some(rustix::io::Errno::CHILD));
     assert_eq!(descriptors(), before);
-    writeln!(std::io::stdout(), "{} jobs, {:?}", stats.submitted, stats.failures).unwrap();
+    println!("{} jobs, {:?}", stats.submitted, stats.failures);
 }
 
 fn a_thousand_kills_lose_no_outcome_and_leak_nothing() {

@@ -1,14 +1,14 @@
 //! Worker processes and attached ones. This executable is also the workers, and the odd parent.
 
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 mod attaching;
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 mod crashing;
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 mod jobs;
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 mod protocol;
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 mod running;
 #[allow(dead_code, reason = "shared with the other suites")]
 #[path = "../pool/support.rs"]
@@ -28,7 +28,7 @@ macro_rules! tests {
     };
 }
 
-#[cfg(unix)]
+#[cfg(all(unix, target_pointer_width = "64"))]
 fn main() {
     actix_workpool::serve_if_worker(jobs::registry(), jobs::Scratch::open);
     crashing::play_any_role();
@@ -36,5 +36,5 @@ fn main() {
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), all.into_iter().flatten().collect()).exit();
 }
 
-#[cfg(not(unix))]
+#[cfg(not(all(unix, target_pointer_width = "64")))]
 fn main() {}

@@ -35,7 +35,7 @@ fn jobs_run_in_children_that_keep_their_state_and_may_print() {
     assert_eq!((agreed.version, agreed.codec), (1, Codec::Cbor));
     assert_eq!(
         (agreed.jobs.join(" "), agreed.features.join(" ")),
-        ("act meet poison reverse".into(), "claims shared_memory".into())
+        ("act meet poison reverse".into(), "shared_memory".into())
     );
 }
 

@@ -68,9 +68,9 @@ fn bodies_work_as_real_clients_send_them() {
     through(Box::new(flate2::write::GzEncoder::new(&mut gzip, Default::default())));
     through(Box::new(flate2::write::ZlibEncoder::new(&mut deflate, Default::default())));
     through(Box::new(brotli::CompressorWriter::new(&mut brotli, 4096, 5, 22)));
-    let zstd = ruzstd::encoding::compress_to_vec(plain, ruzstd::encoding::CompressionLevel::Fastest);
+    let zstd = [&plain[..1], &plain[1..]].map(|part| zstd::encode_all(part, 1).unwrap()).concat();
     let requests: [((&str, &str), &[u8]); 12] = [
-        (("content-type", "application/json; charset=utf-8"), plain),
+        (("content-type", "application/json ; charset=utf-8"), plain),
         (("content-type", "Application/JSON;Charset=\"UTF-8\""), b"\xef\xbb\xbf\"\xc3\xa9\"\r\n"),
         (("content-type", "application/json; charset=ISO-8859-1"), b"\"\xe9\""),
         (("content-type", "application/json"), b"\xff\xfe\"\0\xe9\0\"\0"),
@@ -266,4 +266,42 @@ fn keys_in_frames_are_scoped_by_the_user() {
     let as_user = |header| replies(&server.post("/jobs", &[header], frame(keyed.clone(), Codec::Cbor))).concat();
     assert_eq!(["ann", "bob", "ann"].map(|user| as_user(("x-user", user))), ["1", "2", "1"]);
     assert!(as_user(("x-nobody", "")).contains("needs a known user"));
+}
+
+#[test]
+fn it_works_in_a_scope_with_segments_of_its_own_and_for_any_job_name() {
+    let pool = start(one_worker().jobs(JobRegistry::new().register::<Echo>("a/b+c")));
+    let endpoint = JobEndpoint::new(&pool, KeyScope::shared());
+    let server = Server::start(move |routes| {
+        _ = routes.service(actix_web::web::scope("/{name}/{id}").service(endpoint.clone().at("/jobs")))
+    });
+    let accepted = server.post("/ann/7/jobs/a%2Fb%2Bc", &[JSON, ASYNC], "1");
+    drained(&pool);
+    assert_eq!(server.get(accepted.header("location").unwrap()).ok(), "1");
+}
+
+#[test]
+fn an_asynchronous_job_that_never_starts_frees_its_key() {
+    let (pool, server) = serve(one_worker());
+    let (gate, submit) = (Gate::holding(&pool, 1), || server.post("/jobs/echo", &[JSON, ASYNC, KEY], "1"));
+    let first = submit();
+    assert!(submit().is_replay());
+    server.ask("DELETE", first.header("location").unwrap(), &[], "");
+    assert!(!submit().is_replay());
+    gate.open();
+    assert_eq!(drained(&pool).succeeded, 2);
+}
+
+#[test]
+fn keyed_jobs_whose_clients_have_left_outlive_the_server() {
+    let (pool, server) = serve(one_worker());
+    let (gate, frame) = (Gate::holding(&pool, 1), frame(SubmitEnvelope::new(1, "echo", 1), Codec::Json));
+    for (path, body) in [("/jobs/echo", "1"), ("/jobs", str::from_utf8(&frame).unwrap())] {
+        let waiting = stats(&pool).waiting;
+        let _client = server.begin_post(path, &[(KEY.0, path), ("content-length", &body.len().to_string())], body);
+        until(|| stats(&pool).waiting > waiting);
+    }
+    drop(server);
+    gate.open();
+    assert_eq!(pool.close(PATIENCE).wait().stats.succeeded, 3);
 }

@@ -80,6 +80,7 @@ fn it_answers_with_every_worker_stuck_and_shows_no_payload_or_key() {
         routes.route("/closed", metrics(&registry, Access::token("secret")));
         routes.route("/live", liveness(&shared)).route("/ready", readiness(&shared));
     });
+    assert_eq!(server.ask("HEAD", "/ready", &[], "").status, 200);
     let probes = || ["/live", "/ready"].map(|path| server.get(path).status);
     assert_eq!((probes(), server.get("/closed").status), ([200, 200], 401));
     let submit = |number| {
