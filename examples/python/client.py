@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import sys
+import threading
 
 from frames import CBOR, VERSION, envelopes, send
 
@@ -21,8 +22,16 @@ answer = next(replies)
 if answer["type"] == "error":
     sys.exit(answer["message"])
 
-for index, value in enumerate(values):
-    send(pool, type="submit", id=index, job=job, payload=json.loads(value))
+payloads = [json.loads(value) for value in values]
+
+
+def submit_all():
+    for index, payload in enumerate(payloads):
+        send(pool, type="submit", id=index, job=job, payload=payload)
+
+
+# The pool stops reading from a client that leaves its replies unread.
+threading.Thread(target=submit_all, daemon=True).start()
 
 # Replies come in the order that the jobs end.
 for reply in sorted((next(replies) for _ in values), key=lambda reply: reply["id"]):

@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import socket
 import threading
 import time
@@ -25,11 +26,16 @@ pool = socket.socket(fileno=os.dup(0))
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
+def die():
+    """The worker leads a process group, which has its subprocesses."""
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def die_with_the_pool():
     hang_up = select.poll()
     hang_up.register(pool, select.POLLHUP)
     hang_up.poll()
-    os._exit(1)
+    die()
 
 
 threading.Thread(target=die_with_the_pool, daemon=True).start()
@@ -46,3 +52,5 @@ for envelope in envelopes(pool):
     elif envelope["type"] == "close":
         break
     # A "cancel" is ignored, so a job that outlasts the grace has its process killed.
+else:
+    die()

@@ -40,7 +40,8 @@ fn connect(path: &Path, token: &str, engine: &Arc<Engine>, seat: usize) -> io::R
     let sent = handshake::send(&stream, &Control::Hello(offer).to_frame(Codec::Cbor), &[]);
     // A pool that has turned us away has left its reason to be read.
     let (answer, codec, _) = handshake::receive_hello(&stream, TIME_FOR_HELLO)?;
+    let longest_body = answer.max_frame_bytes.unwrap_or(engine.settings.frames.bytes);
     let node =
         ProcessNode { pid: answer.pid.unwrap_or(0), version: VERSION, codec, jobs: answer.jobs, features: Vec::new() };
-    sent.and_then(|()| Link::new(engine, seat, Ends { stream, process: None, memory: None }, node))
+    sent.and_then(|()| Link::new(engine, seat, Ends { stream, process: None, memory: None, longest_body }, node))
 }

@@ -18,7 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::codec::Decoder;
 
 use super::memory::{self, Memory, TO_POOL, TO_WORKER};
-use super::{handshake, has_hung_up};
+use super::{handshake, has_hung_up, release};
 use crate::engine::{Engine, SharedTask};
 use crate::error::Code;
 use crate::wire::{
@@ -129,11 +129,16 @@ fn serve<S: 'static, E: Display>(
 /// On a thread of its own, so that it works whatever the job is doing.
 fn die_with_the_pool(stream: &UnixStream) {
     if has_hung_up(stream, None) {
-        if getpgrp() == getpid() {
-            _ = kill_current_process_group(Signal::KILL);
-        }
-        process::abort();
+        die();
     }
+}
+
+/// Takes the jobs' subprocesses along.
+fn die() -> ! {
+    if getpgrp() == getpid() {
+        _ = kill_current_process_group(Signal::KILL);
+    }
+    process::abort()
 }
 
 struct Worker {
@@ -193,10 +198,9 @@ impl Worker {
         let mut last_fetched = Bytes::new();
         loop {
             match (&*self.stream).read(&mut chunk) {
-                Ok(0) => return Ok(()),
-                Ok(len) => buffer.extend_from_slice(&chunk[..len]),
+                Ok(len @ 1..) => buffer.extend_from_slice(&chunk[..len]),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
+                Ok(0) | Err(_) => die(),
             }
             while let Some(mut frame) = codec.decode(&mut buffer).map_err(io::Error::other)? {
                 let mut incoming = frame.read(limits);
@@ -213,6 +217,7 @@ impl Worker {
                 }
             }
             self.start_next();
+            release(&mut buffer);
         }
     }
 

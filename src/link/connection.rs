@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::codec::FramedRead;
 use tokio_util::sync::CancellationToken;
 
-use super::{handshake, has_hung_up};
+use super::{handshake, has_hung_up, release};
 use crate::Failure;
 use crate::engine::{Departure, Engine};
 use crate::queue::{Interruption, Place};
@@ -25,9 +25,10 @@ use crate::wire::{
     Request, StreamError, error_frame,
 };
 
-/// With more jobs unanswered, or more bytes of replies unread, a client is not read from. So it
-/// can neither fill the default queue nor make the pool hold much for it.
+/// With more jobs unanswered, or more bytes of replies unread, a client is not read from.
 pub(super) const MOST_IN_FLIGHT: usize = 1024;
+/// So that a pool with next to no queue can still be kept busy.
+const LEAST_IN_FLIGHT: usize = 16;
 const MOST_UNSENT_BYTES: usize = 1 << 20;
 /// Replies to jobs in flight still pile up for a client that has stalled, until it is dropped at this.
 const UNSENT_BYTES_TO_GIVE_UP: usize = 256 << 20;
@@ -39,8 +40,13 @@ const BETWEEN_CHECKS: Duration = Duration::from_millis(50);
 
 type Frames<'a> = FramedRead<ReadHalf<'a>, FrameCodec>;
 
-/// A reply, with its request's id and its place among this client's frames.
-type Reply = (Option<Id>, u64, Frame);
+struct Reply {
+    id: Option<Id>,
+    /// Its request's place among this client's frames.
+    request: u64,
+    request_len: usize,
+    frame: Frame,
+}
 
 pub(super) fn turn_away(stream: &UnixStream, code: &str, message: &str, codec: Codec) {
     let failure = Failure { code: code.to_owned(), message: message.to_owned(), started: false };
@@ -84,8 +90,16 @@ pub(super) async fn serve(mut stream: UnixStream, engine: Arc<Engine>, closed: C
     };
     let (sender, mut replies) = mpsc::unbounded_channel();
     let unsent = Control::Hello(hello).to_frame(codec).as_bytes().into();
-    let mut client =
-        Client { engine, peer: Peer::new(), places: HashMap::default(), sender, requests: 0, in_flight: 0, unsent };
+    let mut client = Client {
+        engine,
+        peer: Peer::new(),
+        places: HashMap::default(),
+        sender,
+        requests: 0,
+        in_flight: 0,
+        bytes_in_flight: 0,
+        unsent,
+    };
 
     let mut has_said_all = false;
     while client.unsent.len() < UNSENT_BYTES_TO_GIVE_UP.saturating_add(limits.bytes) {
@@ -95,7 +109,8 @@ pub(super) async fn serve(mut stream: UnixStream, engine: Arc<Engine>, closed: C
         {
             return;
         }
-        let may_read = !has_said_all && client.in_flight <= MOST_IN_FLIGHT && client.unsent.len() < MOST_UNSENT_BYTES;
+        release(frames.read_buffer_mut());
+        let may_read = !has_said_all && client.is_within_its_share();
         tokio::select! {
             biased;
             Some(reply) = replies.recv() => client.add(reply),
@@ -135,6 +150,7 @@ struct Client {
     sender: mpsc::UnboundedSender<Reply>,
     requests: u64,
     in_flight: usize,
+    bytes_in_flight: usize,
     unsent: BytesMut,
 }
 
@@ -144,11 +160,20 @@ enum Taken {
 }
 
 impl Client {
+    /// Half of the queue is left for others.
+    fn is_within_its_share(&self) -> bool {
+        let queue = &self.engine.settings.queue;
+        self.in_flight <= (queue.jobs / 2).clamp(LEAST_IN_FLIGHT, MOST_IN_FLIGHT)
+            && self.bytes_in_flight <= queue.bytes / 2
+            && self.unsent.len() < MOST_UNSENT_BYTES
+    }
+
     async fn take(&mut self, frame: Frame) {
         self.requests += 1;
         let (engine, sender, request, frame) =
             (self.engine.clone(), self.sender.clone(), self.requests, frame.sent_by(&self.peer));
-        let is_long = frame.as_bytes().len() > LONGEST_DECODED_INLINE;
+        let request_len = frame.as_bytes().len();
+        let is_long = request_len > LONGEST_DECODED_INLINE;
         let admit = move || {
             let incoming = frame.read(engine.settings.frames);
             let id = match &incoming {
@@ -159,12 +184,15 @@ impl Client {
                 _ => None,
             };
             let answered = id.clone();
-            let reply = ReplyBy::Callback(Box::new(move |reply, _| _ = sender.send((answered, request, reply))));
+            let reply = ReplyBy::Callback(Box::new(move |frame, _| {
+                _ = sender.send(Reply { id: answered, request, request_len, frame })
+            }));
             Taken::Request(id.zip(Request::new(engine, &frame, reply).admit(incoming).map(|admitted| admitted.place)))
         };
         match if is_long { spawn_blocking(admit).await.expect("admission contains user code") } else { admit() } {
             Taken::Request(admitted) => {
                 self.in_flight += 1;
+                self.bytes_in_flight += request_len;
                 self.places.extend(admitted.map(|(id, place)| (id, (request, place))));
             }
             Taken::Cancel { id, leave } => {
@@ -176,12 +204,13 @@ impl Client {
         consume_budget().await;
     }
 
-    fn add(&mut self, (id, request, reply): Reply) {
+    fn add(&mut self, Reply { id, request, request_len, frame }: Reply) {
         self.in_flight -= 1;
+        self.bytes_in_flight -= request_len;
         if let Some(id) = id.filter(|id| self.places.get(id).is_some_and(|(latest, _)| *latest == request)) {
             self.places.remove(&id);
         }
-        self.unsent.extend_from_slice(reply.as_bytes());
+        self.unsent.extend_from_slice(frame.as_bytes());
     }
 }
 

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{io, thread};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::{SinkExt, StreamExt};
 use rustix::net::Shutdown;
@@ -17,18 +17,23 @@ use tokio_util::codec::{Decoder, Framed};
 
 use super::memory::{Memory, TO_POOL, TO_WORKER};
 use super::process::Process;
+use super::release;
 use crate::actors::StateFactory;
 use crate::clock::{self, Time};
 use crate::engine::{Desk, Engine, SharedTask, Turn};
 use crate::error::Code;
 use crate::policy::doubling_delay;
 use crate::queue::{Interruption, Look, Next, Numbered, Phase};
-use crate::wire::{Codec, Control, Directions, Envelope, Frame, FrameCodec, Id, Incoming, Payload, StreamError};
+use crate::wire::{
+    Codec, Control, Directions, Envelope, Frame, FrameCodec, Id, Incoming, Limits, Payload, StreamError, frame_len,
+};
 use crate::{Error, ProcessNode};
 
 /// Jobs are sent ahead to cover about this much time, which is what a more urgent job may wait.
 const AHEAD_NANOS: u64 = 500_000;
 const MOST_AHEAD: usize = 256;
+/// What is sent ahead counts against the memory limit of the job that runs meanwhile.
+const MOST_BYTES_AHEAD: usize = 256 << 10;
 const LEAST_AHEAD_FOR_A_NAP: u64 = 8;
 /// About what a process spends on a job besides running it.
 const CROSSING_NANOS: u64 = 1_000;
@@ -36,8 +41,8 @@ const CROSSING_NANOS: u64 = 1_000;
 const PATIENCE: Duration = Duration::from_millis(2);
 /// The close's own grace has passed by then. It is longer than the close waits to name the jobs.
 const GRACE_ONCE_STOPPED: Duration = Duration::from_millis(200);
-/// A buffer that a long frame has grown is not kept.
-const MOST_KEPT_BYTES: usize = 1 << 20;
+/// An idle process that leaves its jobs untouched for this long, and for its grace, is frozen.
+const LEAST_TIME_TO_CLAIM: Duration = Duration::from_secs(2);
 
 type Reply = Result<Payload, (Error, Option<Payload>)>;
 
@@ -47,12 +52,15 @@ pub(super) struct Ends {
     /// With its grace. `None` if the far end is a pool that this one is attached to.
     pub(super) process: Option<(Process, Duration)>,
     pub(super) memory: Option<Memory>,
+    /// The far end's `max_frame_bytes`.
+    pub(super) longest_body: usize,
 }
 
 struct Sent {
     job: Numbered<SharedTask>,
     at: Time,
     is_async: bool,
+    len: usize,
 }
 
 struct Answered {
@@ -67,15 +75,20 @@ pub(crate) struct Link {
     desk: Arc<Desk>,
     frames: Framed<tokio::net::UnixStream, FrameCodec>,
     codec: Codec,
+    longest_body: usize,
+    reply_limits: Limits,
     process: Option<(Process, Duration)>,
     memory: Option<Memory>,
     last_fetched: Bytes,
     /// By their ids on this link, which count up.
     in_flight: BTreeMap<u64, Sent>,
+    bytes_in_flight: usize,
     ids_by_number: HashMap<u64, u64>,
     next_id: u64,
     /// The jobs that have been asked to stop, and when their process is killed if they have not.
     asked_to_stop: BTreeMap<u64, Time>,
+    /// For how long, since its last reply, the process has left jobs untouched that were then recalled.
+    ignored_for: Duration,
     last_reply: Time,
     last_recall: Time,
     /// What a job has lately taken in the process, with its share of the crossing.
@@ -108,9 +121,10 @@ impl Link {
     }
 
     pub(super) fn new(engine: &Arc<Engine>, seat: usize, ends: Ends, node: ProcessNode) -> io::Result<Link> {
-        let (Ends { stream, process, memory }, desk, codec) = (ends, engine.desk(seat), node.codec);
+        let (Ends { stream, process, memory, longest_body }, desk, codec) = (ends, engine.desk(seat), node.codec);
         stream.set_nonblocking(true)?;
-        let frames = Framed::new(stream.try_into()?, FrameCodec::without_raw_frames(engine.settings.frames));
+        let reply_limits = engine.settings.frames.with_bytes(engine.settings.frames.bytes.max(longest_body));
+        let frames = Framed::new(stream.try_into()?, FrameCodec::without_raw_frames(reply_limits));
         *desk.process.lock() = Some(Arc::new(node));
         Ok(Link {
             engine: engine.clone(),
@@ -118,6 +132,10 @@ impl Link {
             desk,
             frames,
             codec,
+            longest_body,
+            reply_limits,
+            bytes_in_flight: 0,
+            ignored_for: Duration::ZERO,
             process,
             memory,
             last_fetched: Bytes::new(),
@@ -151,6 +169,9 @@ impl Link {
         }
         if self.kill_due() <= now {
             self.cut("a job went on after it was told to stop".to_owned());
+        }
+        if self.frozen_at() <= now {
+            self.cut("it stopped taking jobs".to_owned());
         }
         if self.cut_because.is_none() && (self.take_jobs(now) || is_stopped && self.in_flight.is_empty()) {
             return Poll::Ready(());
@@ -204,7 +225,7 @@ impl Link {
     fn read_ring(&mut self, answers: &mut Vec<Answered>) -> Result<(), String> {
         let Some(memory) = &self.memory else { return Ok(()) };
         let mut frames = memory.take_replies().map_err(|error| error.to_string())?;
-        let mut codec = FrameCodec::without_raw_frames(self.engine.settings.frames);
+        let mut codec = FrameCodec::without_raw_frames(self.reply_limits);
         while let Some(frame) = codec.decode_eof(&mut frames).map_err(|error| error.to_string())? {
             answers.extend(self.read_reply(frame)?);
         }
@@ -212,7 +233,7 @@ impl Link {
     }
 
     fn read_reply(&mut self, frame: Frame) -> Result<Option<Answered>, String> {
-        let (limits, mut run_nanos) = (self.engine.settings.frames, None);
+        let (limits, mut run_nanos) = (self.reply_limits, None);
         let (id, reply) = match (frame.read(limits), &self.memory) {
             (Ok(Incoming::Envelope(Envelope::Result { id, payload }, with)), _) => {
                 run_nanos = with.and_then(|with| with.decode::<Directions>().ok()?.run_ns);
@@ -241,7 +262,10 @@ impl Link {
 
     fn forget(&mut self, id: u64) -> Option<Sent> {
         self.asked_to_stop.remove(&id);
-        self.in_flight.remove(&id).inspect(|sent| _ = self.ids_by_number.remove(&sent.job.number))
+        let sent = self.in_flight.remove(&id)?;
+        self.ids_by_number.remove(&sent.job.number);
+        self.bytes_in_flight -= sent.len;
+        Some(sent)
     }
 
     fn conclude_all(&mut self, answers: Vec<Answered>) {
@@ -252,10 +276,11 @@ impl Link {
             self.nanos_per_job = if times.len() > 2 { median } else { median.midpoint(self.nanos_per_job) };
         }
         self.desk.futile_lives.set(0);
+        self.ignored_for = Duration::ZERO;
         let (mut has_panicked, engine) = (false, self.engine.clone());
         // Callers are woken once all of these have their outcomes, and not to take the core in between.
         let _wakes = (answers.len() > 1).then(|| engine.courier.watch());
-        for Answered { sent: Sent { job, at, is_async }, reply, run_nanos } in answers {
+        for Answered { sent: Sent { job, at, is_async, .. }, reply, run_nanos } in answers {
             let (now, not_before) = (clock::now(), if is_async { at } else { at.max(self.last_reply) });
             has_panicked |= reply.as_ref().is_err_and(|(error, _)| error.kind() == Code::Panicked);
             self.conclude(job, reply, run_nanos.map_or(not_before, |nanos| Time(now.0.saturating_sub(nanos)).max(at)));
@@ -294,6 +319,19 @@ impl Link {
         self.asked_to_stop.values().copied().min().filter(|_| self.cut_because.is_none()).unwrap_or(Time::NEVER)
     }
 
+    /// Since when the process has had nothing to do but start the first job in flight.
+    fn untouched_since(&self) -> Option<Time> {
+        let ((&id, first), memory) = self.in_flight.first_key_value().zip(self.memory.as_ref())?;
+        (!memory.is_claimed(id)).then_some(first.at.max(self.last_reply))
+    }
+
+    fn frozen_at(&self) -> Time {
+        let untouched = self.untouched_since().zip(self.process.as_ref()).filter(|_| self.cut_because.is_none());
+        untouched.map_or(Time::NEVER, |(since, (_, grace))| {
+            since.after(LEAST_TIME_TO_CLAIM.max(*grace).saturating_sub(self.ignored_for))
+        })
+    }
+
     fn recall_due(&self) -> Time {
         match self.in_flight.first_key_value() {
             Some((_, first)) if self.in_flight.len() > 1 && !first.is_async => {
@@ -309,6 +347,7 @@ impl Link {
     }
 
     fn recall(&mut self) {
+        self.ignored_for += self.untouched_since().map_or(Duration::ZERO, |since| clock::now().since(since));
         let unclaimed = self.withdraw_unclaimed();
         unclaimed.into_iter().for_each(|id| self.take_back(id));
         self.last_recall = clock::now();
@@ -317,6 +356,10 @@ impl Link {
     fn take_back(&mut self, id: u64) {
         let Some(Sent { job, at, .. }) = self.forget(id) else { return };
         job.task.unpack(&self.engine, self.seat);
+        self.give_back(job, at);
+    }
+
+    fn give_back(&self, job: Numbered<SharedTask>, at: Time) {
         if !self.engine.update(|queue| queue.recall(self.seat, job.number, clock::now())) {
             self.conclude(job, Err((Error::Cancelled { started: false }, None)), at);
         }
@@ -326,8 +369,8 @@ impl Link {
     fn take_jobs(&mut self, now: Time) -> bool {
         while self.in_flight.first_key_value().is_none_or(|(_, first)| first.is_async) {
             match self.engine.take(self.seat, Look::Last) {
-                Next::Run(job) => self.send_job(job, false, now),
-                Next::Host(job) => self.send_job(job, true, now),
+                Next::Run(job) => self.send_job(job, false, usize::MAX, now),
+                Next::Host(job) => self.send_job(job, true, usize::MAX, now),
                 Next::Leave => return true,
                 Next::Park => break,
                 _ => {}
@@ -338,24 +381,43 @@ impl Link {
         if room > 0
             && self.last_recall <= self.last_reply
             && self.memory.is_some()
+            && self.bytes_in_flight < MOST_BYTES_AHEAD / 2
             && self.asked_to_stop.is_empty()
             && !self.in_flight.is_empty()
         {
             let ahead = self.engine.update(|queue| queue.take_ahead(self.seat, room, now));
-            ahead.into_iter().for_each(|job| self.send_job(job, false, now));
+            for job in ahead {
+                match self.last_recall <= self.last_reply {
+                    true => self.send_job(job, false, MOST_BYTES_AHEAD.saturating_sub(self.bytes_in_flight), now),
+                    false => self.give_back(job, now),
+                }
+            }
         }
         false
     }
 
-    fn send_job(&mut self, job: Numbered<SharedTask>, is_async: bool, now: Time) {
+    /// A job whose frame is longer than `room` is recalled instead.
+    fn send_job(&mut self, job: Numbered<SharedTask>, is_async: bool, room: usize, now: Time) {
         let id = self.next_id;
-        match job.task.pack(&Turn::new(&self.engine, self.seat, job.number, Some(now)), id, self.codec) {
-            Ok(frame) => self.send(frame),
+        let packed = job.task.pack(&Turn::new(&self.engine, self.seat, job.number, Some(now)), id, self.codec);
+        let checked = packed.and_then(|frame| {
+            let header = frame.as_bytes().first_chunk().expect("a frame begins with its header");
+            Ok((frame_len(header, Limits::NONE.with_bytes(self.longest_body))?, frame))
+        });
+        let (len, frame) = match checked {
+            Ok(checked) => checked,
             Err(error) => return self.conclude(job, Err((error, None)), now),
+        };
+        if len > room {
+            job.task.unpack(&self.engine, self.seat);
+            self.last_recall = clock::now();
+            return self.give_back(job, now);
         }
+        self.send(frame);
+        self.bytes_in_flight += len;
         self.next_id += 1;
         self.ids_by_number.insert(job.number, id);
-        self.in_flight.insert(id, Sent { job, at: now, is_async });
+        self.in_flight.insert(id, Sent { job, at: now, is_async, len });
     }
 
     fn send(&mut self, frame: Frame) {
@@ -368,18 +430,13 @@ impl Link {
             self.frames.write_buffer_mut().clear();
             self.stop_reading();
         }
-        let release = |buffer: &mut BytesMut| {
-            if buffer.is_empty() && buffer.try_reclaim(MOST_KEPT_BYTES) {
-                *buffer = BytesMut::with_capacity(8192);
-            }
-        };
         release(self.frames.read_buffer_mut());
         release(self.frames.write_buffer_mut());
     }
 
     /// Ready if something is due already. The timer is moved only to bring it forward.
     fn set_timer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let due = self.recall_due().min(self.kill_due());
+        let due = self.recall_due().min(self.kill_due()).min(self.frozen_at());
         if due < self.timer_due {
             self.timer_due = due;
             self.timer.as_mut().reset(Instant::now() + due.since(clock::now()).min(Duration::from_secs(3600)));

@@ -92,6 +92,11 @@ impl Memory {
         self.word(NEXT_UNCLAIMED).compare_exchange(id, id + 1, SeqCst, SeqCst).is_ok()
     }
 
+    /// For the pool: whether a job that it has not withdrawn has started.
+    pub(super) fn is_claimed(&self, id: u64) -> bool {
+        self.word(NEXT_UNCLAIMED).load(SeqCst) > id
+    }
+
     /// For the pool: the ids below `end` that have not been claimed, and now never will be.
     pub(super) fn withdraw(&self, end: u64) -> Range<u64> {
         self.word(NEXT_UNCLAIMED).swap(end, SeqCst)..end

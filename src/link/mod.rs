@@ -28,3 +28,10 @@ fn has_hung_up(socket: impl AsFd, timeout: Option<&Timespec>) -> bool {
     let mut watched = [PollFd::new(&socket, PollFlags::HUP)];
     retry_on_intr(|| poll(&mut watched, timeout)).is_ok_and(|events| events > 0)
 }
+
+/// Replaces an empty buffer that a long frame has grown.
+fn release(buffer: &mut bytes::BytesMut) {
+    if buffer.is_empty() && buffer.try_reclaim(1 << 20) {
+        *buffer = bytes::BytesMut::with_capacity(8192);
+    }
+}

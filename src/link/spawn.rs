@@ -7,14 +7,18 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, io};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 
 use super::driver::{Ends, Link};
 use super::memory::{self, Memory};
 use super::process::Process;
 use super::{child, handshake};
 use crate::engine::Engine;
+use crate::queue::Phase;
 use crate::settings::Site;
 use crate::wire::{Control, Hello, VERSION};
 use crate::{Builder, Pending, Pool, ProcessNode, StartError};
@@ -101,12 +105,25 @@ fn greet(stream: UnixStream, pid: u32, engine: &Engine) -> io::Result<(Ends, Pro
     };
     let descriptors: Vec<_> = memory.iter().map(Memory::descriptor).collect();
     handshake::send(&stream, &Control::Hello(answer).to_frame(codec), &descriptors)?;
-    match handshake::receive(&stream, settings.start_timeout)?.control {
+    await_readiness(&stream, engine)?;
+    match handshake::receive(&stream, TIME_FOR_HELLO)?.control {
         Control::Ready => {}
         other => return Err(io::Error::other(format!("it sent {other:?} in place of ready"))),
     }
     let node = ProcessNode { pid, version: VERSION, codec, jobs: offer.jobs, features };
-    Ok((Ends { stream, process: None, memory }, node))
+    Ok((Ends { stream, process: None, memory, longest_body: settings.frames.bytes }, node))
+}
+
+/// A state may take for ever to build, and a close must still end its process.
+fn await_readiness(stream: &UnixStream, engine: &Engine) -> io::Result<()> {
+    let (began, patience) = (Instant::now(), engine.settings.start_timeout);
+    let slice = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+    while retry_on_intr(|| poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&slice)))? == 0 {
+        if began.elapsed() >= patience || engine.update(|queue| queue.phase() == Phase::Stopped) {
+            return Err(io::Error::other(format!("it said nothing for {:?}", began.elapsed().min(patience))));
+        }
+    }
+    Ok(())
 }
 
 impl Default for Processes {

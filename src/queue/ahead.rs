@@ -51,7 +51,9 @@ impl<T: Clone> Queue<T> {
             return false;
         }
         let run = self.end_run(seat, number, now);
-        self.crew[seat].jobs_before_recycling += 1;
+        let seat = &mut self.crew[seat];
+        seat.jobs_before_recycling += 1;
+        seat.is_spent &= !mem::take(&mut seat.is_worn_out);
         self.add_timeout(&run.terms);
         self.shelve(Entry { terms: run.terms, task: run.task });
         true

@@ -176,7 +176,9 @@ impl<T> Crew<T> {
         seat.last_active = Some(run.started);
         seat.runs.push(run);
         seat.jobs_before_recycling -= 1;
-        seat.is_spent |= seat.jobs_before_recycling == 0;
+        if seat.jobs_before_recycling == 0 {
+            (seat.is_spent, seat.is_worn_out) = (true, !seat.is_spent);
+        }
         self.running += 1;
         self.running_async += usize::from(is_async);
     }

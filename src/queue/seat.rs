@@ -55,6 +55,8 @@ pub(crate) struct Seat<T> {
     pub(super) newly_interrupted: Vec<(u64, Interruption)>,
     /// The worker starts no more jobs, and is replaced when its last one ends.
     pub(super) is_spent: bool,
+    /// It is spent only by its count of jobs, so recalling one undoes that.
+    pub(super) is_worn_out: bool,
     /// The worker starts only the jobs aimed at it, and then leaves for good.
     pub(crate) is_retiring: bool,
     pub(super) jobs_before_recycling: u64,
@@ -85,6 +87,7 @@ impl<T> Seat<T> {
             awaits_children: false,
             newly_interrupted: Vec::new(),
             is_spent: false,
+            is_worn_out: false,
             is_retiring: false,
             jobs_before_recycling: 0,
             fault: None,
@@ -149,7 +152,7 @@ impl<T> Seat<T> {
 
     pub(super) fn record_failure(&mut self, cause: String, now: Time) {
         self.restarts += 1;
-        self.is_spent = true;
+        (self.is_spent, self.is_worn_out) = (true, false);
         self.fault = Some(cause.clone());
         self.last_failure = Some((now, cause));
     }

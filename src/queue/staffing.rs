@@ -130,7 +130,7 @@ impl<T: Clone> Queue<T> {
     }
 
     pub(crate) fn replace_worker(&mut self, seat: usize) {
-        self.crew[seat].is_spent = true;
+        (self.crew[seat].is_spent, self.crew[seat].is_worn_out) = (true, false);
         self.rouse(seat);
     }
 
@@ -138,7 +138,7 @@ impl<T: Clone> Queue<T> {
     pub(crate) fn worker_starting(&mut self, seat: usize) -> bool {
         let is_wanted = self.crew[seat].duty != Duty::Vacant;
         if is_wanted {
-            self.crew[seat].is_spent = false;
+            (self.crew[seat].is_spent, self.crew[seat].is_worn_out) = (false, false);
             self.crew.assign(seat, Duty::Starting);
         }
         is_wanted

@@ -22,6 +22,8 @@ crate::tests![
     the_socket_is_private_guarded_and_cleared_away,
     an_attached_pool_hears_of_a_close_and_reconnects,
     a_client_that_vanishes_has_its_waiting_jobs_cancelled,
+    a_frame_past_either_sides_limit_costs_no_other_job,
+    a_flood_leaves_room_in_a_small_queue,
     a_client_that_only_stops_writing_gets_its_replies,
     a_client_that_stalls_floods_or_sends_nonsense_harms_no_other;
     needing python: the_python_client_runs_jobs
@@ -170,6 +172,26 @@ fn a_client_that_vanishes_has_its_waiting_jobs_cancelled() {
         drop(held);
         assert_eq!((pool.send(Act::Count).wait(), drained(&pool).succeeded), (Ok(2), 2));
     }
+}
+
+fn a_frame_past_either_sides_limit_costs_no_other_job() {
+    let ((pool, path), door) = (listening(workers(1).max_frame_bytes(1000)), Door::new());
+    let attached = attach(&pool, &path);
+    let (running, held) = (attached.send(door.job(Act::Give(1))), door.hold());
+    assert_eq!(code(attached.send(Reverse(vec![1; 2000].into())).wait()), "too_large");
+    drop(held);
+    assert_eq!((running.wait(), drained(&attached).worker_restarts), (Ok(1), 0));
+}
+
+fn a_flood_leaves_room_in_a_small_queue() {
+    let (pool, path) = listening(workers(1).queue_capacity(100));
+    pool.pause();
+    let attached = attach(&pool, &path);
+    let flood = attached.send_batch((0..300).map(Act::Give));
+    until(|| stats(&pool).waiting == 51);
+    let other = pool.send(Act::Give(1));
+    pool.resume();
+    assert!(other.wait() == Ok(1) && flood.wait().into_iter().eq((0..300).map(Ok)));
 }
 
 fn a_client_that_only_stops_writing_gets_its_replies() {

@@ -18,6 +18,8 @@ use crate::support::*;
 crate::tests![
     a_crash_fails_only_its_job_and_names_the_signal,
     a_worker_that_is_killed_is_noticed_busy_or_idle,
+    a_frozen_worker_is_replaced_whether_or_not_its_jobs_time_out,
+    long_frames_that_wait_do_not_count_against_a_running_jobs_memory,
     a_lost_job_runs_again_only_if_its_submitter_asks,
     a_kill_in_the_middle_of_a_long_frame_harms_no_other_job,
     a_job_that_goes_on_after_its_timeout_or_cancellation_is_killed,
@@ -65,6 +67,31 @@ fn a_worker_that_is_killed_is_noticed_busy_or_idle() {
     signal("KILL", idle);
     next_event(&mut events, |event| matches!(event, Event::WorkerExited { .. }).then_some(()));
     assert_eq!((state_of(idle), pool.send(Act::Count).wait()), (None, Ok(1)));
+}
+
+fn a_frozen_worker_is_replaced_whether_or_not_its_jobs_time_out() {
+    let pool = in_processes(workers(1));
+    for timeout in [PATIENCE, 15 * SOON] {
+        let frozen = pool.send(Act::Pid).wait().unwrap();
+        signal("STOP", frozen);
+        until(|| state_of(frozen) == Some('T'));
+        until(|| pool.send(Submit::new(Act::Pid).timeout(timeout)).wait().is_ok());
+        assert!(!is_running(frozen));
+    }
+}
+
+fn long_frames_that_wait_do_not_count_against_a_running_jobs_memory() {
+    let (pool, door) = (in_processes(workers(1)), Door::new());
+    pool.pause();
+    let short: Vec<_> = warm_up().chain([door.job(Act::Give(0))]).map(|job| pool.send(job)).collect();
+    let long: Vec<_> = (0..40).map(|_| pool.send(Reverse(vec![1; 2 << 20].into()))).collect();
+    pool.resume();
+    let held = door.hold();
+    until(|| stats(&pool).waiting == 40);
+    let resident = Command::new("ps").args(["-o", "rss=", "-p", &held.pid.to_string()]).output().unwrap().stdout;
+    assert!(str::from_utf8(&resident).unwrap().trim().parse::<u32>().unwrap() < 50_000);
+    drop(held);
+    assert!(short.into_iter().all(|reply| reply.wait().is_ok()) && long.into_iter().all(|reply| reply.wait().is_ok()));
 }
 
 fn a_lost_job_runs_again_only_if_its_submitter_asks() {

@@ -138,6 +138,14 @@ fn broadcasts_resizing_and_recycling_work() {
 
     let pool = in_processes(workers(1).recycle_after(100));
     assert!(pool.send_batch(vec![Act::Count; 350]).wait().into_iter().eq((0..350).map(|index| Ok(index % 100 + 1))));
+
+    // Jobs that are recalled from behind a held one do not count.
+    let (pool, door) = (in_processes(workers(1).recycle_after(100)), Door::new());
+    let counts = pool.send_batch((0..100).map(|index| if index == 90 { door.job(Act::Count) } else { Act::Count }));
+    let held = door.hold();
+    until(|| stats(&pool).waiting == 9);
+    drop(held);
+    assert!(counts.wait().into_iter().eq((1..=100).map(Ok)));
 }
 
 pub fn runs_in(record: &TempPath) -> Vec<u64> {
