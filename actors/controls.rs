@@ -70,7 +70,7 @@ pub struct Later<T>(Box<dyn FnOnce(Route) -> Pending<T>>);
 
 impl<S, M: Message> MessageResponse<Scheduler<S>, M> for Later<M::Result> {
     fn handle(self, _: &mut Context<Scheduler<S>>, reply: Option<OneshotSender<M::Result>>) {
-        let answer = (self.0)(Route { can_wait: reply.is_some(), mailed: true, replaces: None });
+        let answer = (self.0)(Route { can_wait: reply.is_some(), mailed: true, replaces: None, awaits_claim: false });
         let Some(mut reply) = reply else { return };
         actix_rt::spawn(async move {
             let abandoned = async {

@@ -148,6 +148,7 @@ impl Alarmed for Supervisor {
 
     fn on_alarm(&mut self, now: Time, ctx: &mut Context<Self>) -> Time {
         self.report_start();
+        self.engine.nudge_replica();
         if self.engine.update(|queue| Self::stop_when_drained(queue, self.end_of_grace <= now)) {
             return self.wind_down(now);
         }

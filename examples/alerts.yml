@@ -52,3 +52,16 @@ groups:
           severity: warning
         annotations:
           summary: The ledger of pool {{ $labels.pool }} is {{ $value | humanizePercentage }} full, and will refuse new keys.
+      - alert: WorkpoolRedisDown
+        expr: workpool_redis_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Pool {{ $labels.pool }} cannot reach Redis, and refuses keyed and durable jobs.
+      - alert: WorkpoolDeadLetters
+        expr: max by (pool) (workpool_shared_dead_letters) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Pool {{ $labels.pool }} has given up on {{ $value }} durable jobs.

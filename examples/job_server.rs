@@ -109,6 +109,13 @@ struct Arguments {
     /// Lets other processes attach at this Unix socket. The join token is printed.
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
+    /// Shares keys with other replicas through this Redis, and makes asynchronous jobs durable.
+    /// Needs `--features redis`.
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+    /// How long after its last sign of life a replica counts as dead.
+    #[arg(long, default_value_t = 15_000)]
+    lease_ms: u64,
 }
 
 #[actix_web::main]
@@ -122,6 +129,14 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     if let Some(path) = &arguments.socket {
         builder = builder.listen(Listen::at(path));
+    }
+    #[cfg(feature = "redis")]
+    if let Some(url) = &arguments.redis {
+        let redis = actix_workpool::Redis::new(url).lease(Duration::from_millis(arguments.lease_ms));
+        builder = builder.redis(redis.queue_capacity(arguments.queue.max(1)));
+    }
+    if cfg!(not(feature = "redis")) && arguments.redis.is_some() {
+        return Err("--redis needs a build with `--features redis`".into());
     }
     let pool = if arguments.processes { builder.start_processes(Processes::new()) } else { builder.start() }.await?;
 

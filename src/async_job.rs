@@ -46,6 +46,9 @@ pub trait AsyncJob: Sized + Send + 'static {
     /// See [`Job::Error`].
     type Error: Debug + Display + Send + 'static;
 
+    /// See [`Job::VERSION`].
+    const VERSION: u32 = 1;
+
     /// Does the work. Like any future, it must not block.
     fn run(
         self,
@@ -84,6 +87,8 @@ impl<J: AsyncJob> Job for Async<J> {
     type State = J::State;
     type Output = J::Output;
     type Error = J::Error;
+
+    const VERSION: u32 = J::VERSION;
 
     /// For a blocking job that wants to run this one itself. The pool does not call it.
     fn run(self, state: &mut J::State, cx: &JobContext<J::State>) -> Result<J::Output, J::Error> {

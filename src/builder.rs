@@ -23,6 +23,8 @@ pub struct Builder<S: 'static = ()> {
     pub(crate) settings: Settings,
     pub(crate) jobs: JobRegistry<S>,
     metrics: Option<prometheus::Registry>,
+    #[cfg(feature = "redis")]
+    pub(crate) redis: Option<crate::Redis>,
     #[cfg(all(unix, target_pointer_width = "64"))]
     pub(crate) listen: Option<crate::Listen>,
 }
@@ -33,6 +35,8 @@ impl<S> Default for Builder<S> {
             settings: Settings::default(),
             jobs: JobRegistry::new(),
             metrics: None,
+            #[cfg(feature = "redis")]
+            redis: None,
             #[cfg(all(unix, target_pointer_width = "64"))]
             listen: None,
         }
@@ -317,12 +321,24 @@ impl<S> Builder<S> {
             self.settings.queue.jobs = self.settings.max_workers().pow(2);
         }
         let engine = Engine::new(self.settings, self.jobs.jobs);
+        #[cfg(feature = "redis")]
+        let (connected, first_attempt) = self.redis.map(|redis| redis.start(&engine)).transpose()?.unzip();
         let metrics = self.metrics.map(|registry| Registration::new(registry, &engine)).transpose()?;
         let while_open = (metrics, NameInUse::new(&engine.settings.name));
         #[cfg(all(unix, target_pointer_width = "64"))]
         let while_open = (self.listen.map(|listen| listen.start(&engine)).transpose()?, while_open);
+        #[cfg(feature = "redis")]
+        let while_open = (connected, while_open);
         let starting = PoolSystem::start(engine.clone(), factory, while_open)?;
-        Ok(Pending::new(async { Ok(Pool::new(engine, starting.await?)) }))
+        Ok(Pending::new(async {
+            let pool = Pool::new(engine, starting.await?);
+            #[cfg(feature = "redis")]
+            if let Some(Err(error)) = futures_util::future::OptionFuture::from(first_attempt).await {
+                pool.shutdown().await;
+                return Err(error);
+            }
+            Ok(pool)
+        }))
     }
 }
 

@@ -80,10 +80,10 @@ pub enum Error<E = Infallible> {
         /// The most generations below a submitted job.
         limit: usize,
     },
-    /// `unavailable`: the pool has no worker and cannot start one.
-    #[error("no worker can start: {cause}")]
+    /// `unavailable`: the pool has no worker and cannot start one, or the job needs Redis and that is down.
+    #[error("the pool is unavailable: {cause}")]
     Unavailable {
-        /// Why the last start failed.
+        /// Why the last start or connection failed.
         cause: String,
     },
     /// `no_such_worker`: the worker that the job was aimed at does not exist, or is leaving.
@@ -99,6 +99,12 @@ pub enum Error<E = Infallible> {
     /// failure, or `None` when the record has gone to make room for newer ones.
     #[error("the idempotency key's job already ran, and {}", spent(.0.as_deref()))]
     KeySpent(Option<Box<Failure>>),
+    /// `outcome_unknown`: the replica that ran the key's job was lost, or Redis was while it stored a job.
+    #[error("the job may or may not have run, and is not run again")]
+    OutcomeUnknown,
+    /// `unknown_result`: no job has this id, or its outcome has expired.
+    #[error("no job has this id, or its outcome has expired")]
+    UnknownResult,
     /// `ledger_full`: the ledger is at its limit of keys, or of callers joined to them.
     #[error("the idempotency ledger is full")]
     LedgerFull,
@@ -171,6 +177,8 @@ impl<E> Error<E> {
             | Error::FailedElsewhere { .. }
             | Error::WorkerLost { .. }
             | Error::TooDeep { .. }
+            | Error::OutcomeUnknown
+            | Error::UnknownResult
             | Error::KeySpent(_)
             | Error::BadOutput { .. } => true,
             Error::QueueFull { .. }
@@ -208,6 +216,8 @@ impl<E> Error<E> {
             Error::NoSuchWorker { worker } => Error::NoSuchWorker { worker },
             Error::KeyReused => Error::KeyReused,
             Error::KeySpent(failure) => Error::KeySpent(failure),
+            Error::OutcomeUnknown => Error::OutcomeUnknown,
+            Error::UnknownResult => Error::UnknownResult,
             Error::LedgerFull => Error::LedgerFull,
             Error::BadKey { cause } => Error::BadKey { cause },
             Error::UnknownJob { name } => Error::UnknownJob { name },
@@ -228,6 +238,9 @@ impl<E> Error<E> {
             &Error::Evicted { retry_after } => Some(Error::Evicted { retry_after }),
             Error::Unavailable { cause } => Some(Error::Unavailable { cause: cause.clone() }),
             &Error::NoSuchWorker { worker } => Some(Error::NoSuchWorker { worker }),
+            &Error::QueueFull { retry_after } => Some(Error::QueueFull { retry_after }),
+            Error::KeyReused => Some(Error::KeyReused),
+            Error::LedgerFull => Some(Error::LedgerFull),
             Error::TooLarge { cause } => Some(Error::TooLarge { cause: cause.clone() }),
             Error::BadFrame { cause } => Some(Error::BadFrame { cause: cause.clone() }),
             _ => None,
@@ -254,6 +267,8 @@ impl<E> Error<E> {
             Error::NoSuchWorker { .. } => Code::NoSuchWorker,
             Error::KeyReused => Code::KeyReused,
             Error::KeySpent(_) => Code::KeySpent,
+            Error::OutcomeUnknown => Code::OutcomeUnknown,
+            Error::UnknownResult => Code::UnknownResult,
             Error::LedgerFull => Code::LedgerFull,
             Error::BadKey { .. } => Code::BadKey,
             Error::UnknownJob { .. } | Error::Unregistered { .. } => Code::UnknownJob,
@@ -313,6 +328,8 @@ codes! {
     NoSuchWorker => "no_such_worker",
     KeyReused => "key_reused",
     KeySpent => "key_spent",
+    OutcomeUnknown => "outcome_unknown",
+    UnknownResult => "unknown_result",
     LedgerFull => "ledger_full",
     BadKey => "bad_key",
     UnknownJob => "unknown_job",

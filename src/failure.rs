@@ -47,7 +47,7 @@ impl Failure {
             Some(Code::Cancelled) => Error::Cancelled { started },
             Some(Code::Closed) => Error::Closed { started },
             Some(Code::Deadlock) => Error::Deadlock { started },
-            Some(Code::Unavailable) => Error::Unavailable { cause: after("no worker can start: ") },
+            Some(Code::Unavailable) => Error::Unavailable { cause: after("the pool is unavailable: ") },
             Some(Code::NoSuchWorker) => {
                 Error::NoSuchWorker { worker: after("there is no worker ").parse().unwrap_or(0) }
             }
@@ -61,6 +61,8 @@ impl Failure {
                 });
                 Error::KeySpent(first.map(Box::new))
             }
+            Some(Code::OutcomeUnknown) => Error::OutcomeUnknown,
+            Some(Code::UnknownResult) => Error::UnknownResult,
             Some(Code::LedgerFull) => Error::LedgerFull,
             Some(Code::BadKey) => Error::BadKey { cause: after("the idempotency key cannot be used: ") },
             Some(Code::UnknownJob) => {
@@ -78,7 +80,7 @@ impl Failure {
     pub(crate) fn for_clients<E: Display>(error: &Error<E>) -> Failure {
         let message = match error {
             Error::Panicked { .. } => "the job panicked".to_owned(),
-            Error::Unavailable { .. } => "no worker can start".to_owned(),
+            Error::Unavailable { .. } => "the pool is unavailable".to_owned(),
             Error::BadOutput { .. } => "the job ran, but its output cannot be sent".to_owned(),
             Error::JoinedJobFailed(first) | Error::KeySpent(Some(first)) => {
                 format!("the idempotency key's job already ran, and ended in {}", first.code)

@@ -43,6 +43,10 @@ pub trait Job: Sized + Send + 'static {
     /// What the job gives when it fails. The caller gets it in [`Error::Failed`](crate::Error::Failed).
     type Error: Debug + Display + Send + 'static;
 
+    /// Raise this when a durable job's value changes so that older replicas could not run it.
+    /// A replica takes the versions from 1 to its own, and leaves later ones for others.
+    const VERSION: u32 = 1;
+
     /// Does the work on a worker's thread, where it may block.
     fn run(self, state: &mut Self::State, cx: &JobContext<Self::State>) -> Result<Self::Output, Self::Error>;
 

@@ -25,12 +25,16 @@
 //! - [`JobContext::spawn`] nests jobs, [`Map`] spreads items over the workers, and [`JobSet`] waits on several.
 //! - [`Stats`], [`Tree`], [`Dump`] and [`Event`] show what the pool is doing, and [`messages`] control it.
 //! - On Unix, `Processes` runs jobs in child processes, and `Listen` lets other processes attach.
+//! - With the feature `redis`, `Redis` shares keys among replicas, and `DurableQueue` keeps jobs.
 //! - `web` has responses, middleware, a job endpoint and a dashboard for actix-web.
 //! - [`wire`] runs jobs that arrive as bytes.
 
 #![warn(unreachable_pub)]
 // Some of the core is there for the optional features alone.
-#![cfg_attr(not(all(unix, target_pointer_width = "64", feature = "web")), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(all(unix, target_pointer_width = "64", feature = "web", feature = "redis")),
+    allow(dead_code, unused_imports)
+)]
 
 #[path = "../actors/mod.rs"]
 mod actors;
@@ -66,6 +70,8 @@ mod policy;
 mod pool;
 mod prefetch;
 mod queue;
+#[cfg(feature = "redis")]
+mod redis;
 mod secret;
 mod settings;
 mod spin;
@@ -101,6 +107,8 @@ pub use crate::map::{ItemError, Map, MapStream, Progress};
 pub use crate::pending::Pending;
 pub use crate::policy::{AdaptiveLimit, Autoscale, RateLimit, Retry};
 pub use crate::pool::{DrainTimeout, Pool};
+#[cfg(feature = "redis")]
+pub use crate::redis::{DeadLetter, DurableId, DurableJob, DurableQueue, Redis, SharedStats};
 pub use crate::settings::Overflow;
 pub use crate::stats::{Health, LedgerStats, Stats, Timing};
 pub use crate::submit::{Refused, Submit};
@@ -123,4 +131,5 @@ pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, ProcessNo
 #[doc = include_str!("../docs/supervision.md")]
 #[doc = include_str!("../docs/idempotency.md")]
 #[doc = include_str!("../docs/monitoring.md")]
+#[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
 struct Manual;

@@ -75,7 +75,7 @@ fn families(engine: &Engine) -> Vec<Family> {
     let (settings, ledger) = (&engine.settings, &stats.ledger);
     let seconds = |age: Option<Duration>| age.unwrap_or_default().as_secs_f64();
     let duplicates = [("in_flight", ledger.duplicates_in_flight), ("settled", ledger.duplicates_settled)];
-    vec![
+    let own = vec![
         gauge("ready", "Whether the pool takes jobs.", u8::from(stats.health.takes_jobs()).into()),
         counter("submitted_total", "Submissions by every route.", stats.submitted),
         counters("refused_total", "Submissions turned away.", "code", by_code(&tally.refused, &REFUSALS)),
@@ -104,6 +104,24 @@ fn families(engine: &Engine) -> Vec<Family> {
         gauge("ledger_capacity_keys", "Idempotency keys that may be held.", settings.ledger.keys as f64),
         gauge("ledger_stored_bytes", "Size of the stored outcomes.", ledger.stored_bytes as f64),
         counter("ledger_outcomes_dropped_total", "Outcomes dropped before their key.", ledger.outcomes_dropped),
+    ];
+    #[cfg(feature = "redis")]
+    let own = own.into_iter().chain(engine.redis.get().into_iter().flat_map(shared_families)).collect();
+    own
+}
+
+/// Every replica reports the same figures.
+#[cfg(feature = "redis")]
+fn shared_families(redis: &Arc<crate::redis::Shared>) -> Vec<Family> {
+    let (stats, is_fresh) = redis.scrape();
+    vec![
+        gauge("redis_up", "Whether Redis answered this scrape.", u8::from(is_fresh).into()),
+        gauge("shared_ready_jobs", "Durable jobs that wait for a replica.", stats.ready as f64),
+        gauge("shared_delayed_jobs", "Durable jobs in a delay or a backoff.", stats.delayed as f64),
+        gauge("shared_leased_jobs", "Durable jobs that a replica has taken.", stats.leased as f64),
+        gauge("shared_dead_letters", "Durable jobs that have been given up on.", stats.dead as f64),
+        gauge("shared_keys", "Keys, durable jobs and outcomes in Redis.", stats.keys as f64),
+        gauge("shared_replicas", "Replicas that are connected.", stats.replicas.len() as f64),
     ]
 }
 

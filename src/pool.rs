@@ -17,7 +17,7 @@ use crate::queue::{Phase, Route};
 use crate::{Builder, CloseReport, Error, Job, JobHandle, Pending, Refused, Reply, Stats, Submit, Tree, job_fn};
 use crate::{ControlError, Dump, Event, Events, Health, PressWorkers};
 
-const AWAITED: Route = Route { can_wait: true, mailed: false, replaces: None };
+const AWAITED: Route = Route { can_wait: true, mailed: false, replaces: None, awaits_claim: false };
 
 type Submitted<J> = Result<JobHandle<<J as Job>::Output, <J as Job>::Error>, Refused<J>>;
 

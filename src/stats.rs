@@ -213,7 +213,7 @@ impl Stats {
                 health: Health::of(queue),
                 submitted: submitted + replayed,
                 refused: tally.refused.total(),
-                replayed,
+                replayed: replayed + tally.replayed,
                 waiting: queue.waiting() as u64,
                 running: crew.running() as u64,
                 finished: runs.succeeded + tally.failed.total(),

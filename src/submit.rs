@@ -53,7 +53,13 @@ pub(crate) struct Options<J: Job> {
     pub(crate) worker: Option<usize>,
     /// Set in a worker process.
     pub(crate) origin: Option<Origin>,
+    /// These two are set for a durable job.
+    pub(crate) earlier_attempts: u32,
+    pub(crate) gate: Option<Gate>,
 }
+
+/// Asked just before the job starts, on its worker.
+pub(crate) type Gate = Box<dyn Fn() -> Result<(), Error> + Send + Sync>;
 
 type Duplicate<J> = fn(&J) -> J;
 
@@ -71,6 +77,8 @@ impl<J: Job> Default for Options<J> {
             ordering_key: None,
             worker: None,
             origin: None,
+            earlier_attempts: 0,
+            gate: None,
         }
     }
 }

@@ -4,6 +4,8 @@
 //! and `ONLY=pool.send,rayon` leaves out the other contenders.
 
 mod contenders;
+#[cfg(feature = "redis")]
+mod durable;
 mod fork_join;
 mod harness;
 mod http;
@@ -116,6 +118,8 @@ fn main() {
         (&http::ALL, &http::COMPARISONS),
         #[cfg(all(unix, target_pointer_width = "64"))]
         (&processes::ALL, &processes::COMPARISONS),
+        #[cfg(feature = "redis")]
+        (&durable::ALL, &durable::COMPARISONS),
     ];
     for (loads, comparisons) in groups {
         for (name, contenders) in loads.iter().filter(|(name, _)| is_wanted(name)) {

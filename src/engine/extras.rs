@@ -54,7 +54,7 @@ impl<J: Job> Extras<J> {
         now: Time,
         workers: &mut WorkersSeen,
     ) -> (Box<Self>, Option<Error>) {
-        let mut held = UntilAnswered::default();
+        let (mut held, earlier_attempts) = (UntilAnswered::default(), options.earlier_attempts);
         let key = options.id.as_ref().map(|id| engine.supplied_ids.claim(id)).transpose().and_then(|id| {
             held.id = id;
             match &options.token {
@@ -73,7 +73,7 @@ impl<J: Job> Extras<J> {
             hooked_as: engine.settings.hook.as_ref().map(|_| engine.hooked_jobs.fetch_add(1, Relaxed)),
             deadline: basics.deadline(now),
             priority: basics.priority,
-            attempts: AtomicU32::new(0),
+            attempts: AtomicU32::new(earlier_attempts),
             last_error: BriefLock::new(None),
             on_cancel: AtomicWaker::new(),
             until_answered: BriefLock::new(Some(held)),

@@ -12,7 +12,7 @@ use crate::clock::Time;
 use crate::contain::{contain, discard};
 use crate::error::Outcome;
 use crate::ledger::{Claim, Fingerprint, KeyedCaller, Landing, Waiter};
-use crate::queue::{Due, Entry, Place, Route, Terms};
+use crate::queue::{Due, Entry, Needs, Place, Route, Terms};
 use crate::settings::Site;
 use crate::submit::Keying;
 use crate::wire::{LONGEST_DECODED_INLINE, stored};
@@ -108,7 +108,7 @@ impl Engine {
         let place = Place::Key(key.id);
         let waiter = Waiter { id: key.id, deadline: terms.deadline, caller: submission.clone() as Arc<dyn Joiner> };
         let mut effects = Vec::new();
-        let mut offered = false;
+        let (mut offered, mut pending) = (false, None);
         let claim = self.keys.claim(waiter, key.fingerprint, terms.submitted, |joined| {
             if terms.deadline <= terms.submitted {
                 return Err(Error::Timeout { started: joined.is_some() });
@@ -119,10 +119,16 @@ impl Engine {
                     // The deadline is this caller's, not the job's.
                     let entry =
                         Entry { terms: Terms { deadline: Time::NEVER, ..terms }, task: submission.clone() as _ };
+                    let awaits_claim = self.expect_shared_claim(key.id)?;
                     let verdict;
-                    (verdict, effects) = self.queue.offer(entry, submission.needs(), route);
+                    // With needs, however plain, it does not slip in by the intake.
+                    let plain = Needs::default();
+                    let needs = submission.needs().or(awaits_claim.then_some(&plain));
+                    (verdict, effects) = self.queue.offer(entry, needs, Route { awaits_claim, ..route });
                     offered = true;
-                    verdict?.ticket
+                    let ticket = verdict.inspect_err(|_| self.land_shared(key.id, &Landing::Release))?.ticket;
+                    pending = awaits_claim.then_some(ticket);
+                    ticket
                 }
             };
             if terms.deadline != Time::NEVER {
@@ -131,7 +137,10 @@ impl Engine {
             Ok(ticket)
         });
         match self.apply((claim, effects)) {
-            Ok(Claim::Owned) => Ok(Some(place)),
+            Ok(Claim::Owned) => {
+                pending.inspect(|&ticket| self.claim_shared(key.id, key.fingerprint, ticket, submission.clone()));
+                Ok(Some(place))
+            }
             Ok(Claim::Joined) => {
                 discard(submission.take_job());
                 Ok(Some(place))
@@ -176,6 +185,7 @@ impl Engine {
 
     /// Records what became of a keyed job and answers its joiners. The job answers its own owner.
     pub(super) fn land(&self, owner: KeyedCaller, landing: Landing, for_joiners: Result<&Bytes, &Error>) {
+        self.land_shared(owner, &landing);
         let (waiters, start_timer) = self.keys.land(owner, landing);
         if start_timer {
             self.ledger_bell.ring();

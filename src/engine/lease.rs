@@ -39,6 +39,25 @@ impl Engine {
         self.keys.forget_settled(key);
     }
 
+    /// As `lease`, among all of the pool's replicas.
+    pub(crate) async fn lease_everywhere(
+        self: &Arc<Self>,
+        key: KeyDigest,
+        fingerprint: Fingerprint,
+    ) -> Result<Leasing, Error> {
+        let mut lease = match self.lease(key, fingerprint)? {
+            Leasing::Granted(lease) => lease,
+            taken => return Ok(taken),
+        };
+        // Nothing has happened yet, should this be dropped.
+        lease.landing = Some(Landing::Release);
+        let taken = self.lease_shared(lease.id, fingerprint).await.map_err(|error| self.count_refusal(error))?;
+        Ok(taken.unwrap_or_else(|| {
+            lease.landing = None;
+            Leasing::Granted(lease)
+        }))
+    }
+
     pub(crate) fn lease(self: &Arc<Self>, key: KeyDigest, fingerprint: Fingerprint) -> Result<Leasing, Error> {
         let id = self.keys.new_caller(key);
         let waiter = Waiter { id, deadline: Time::NEVER, caller: Arc::new(Nobody) as Arc<dyn Joiner> };

@@ -111,7 +111,7 @@ impl Engine {
         maker: M,
         sender: Option<oneshot::Sender<M::Reply>>,
     ) {
-        let route = Route { can_wait: sender.is_some(), mailed: true, replaces: None };
+        let route = Route { can_wait: sender.is_some(), mailed: true, replaces: None, awaits_claim: false };
         let caller = Mailed(BriefLock::new(sender.map_or(Request::Detached, |sender| Request::Awaited {
             maker,
             sender,

@@ -14,6 +14,7 @@ mod lease;
 mod mailed;
 mod remote;
 mod running;
+mod sharing;
 mod submission;
 mod tokens;
 mod turn;
@@ -124,6 +125,8 @@ pub(crate) struct Engine {
     hooked_jobs: AtomicU64,
     /// The pool's addresses, weakly, for [`Pool::current`](crate::Pool::current).
     pub(crate) addresses: OnceLock<Box<dyn Any + Send + Sync>>,
+    #[cfg(feature = "redis")]
+    pub(crate) redis: OnceLock<Arc<crate::redis::Shared>>,
     /// The System's runtime, until the pool has closed.
     pub(crate) runtime: Mutex<Option<Handle>>,
     this: Weak<Engine>,
@@ -150,6 +153,8 @@ impl Engine {
                 || settings.queue.site != Site::Threads,
             hooked_jobs: AtomicU64::new(first_number + NUMBERS_PER_POOL / 4 * 3),
             addresses: OnceLock::new(),
+            #[cfg(feature = "redis")]
+            redis: OnceLock::new(),
             runtime: Mutex::default(),
             this: this.clone(),
             history: History::default(),

@@ -45,18 +45,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         turn: &mut Turn<'_>,
     ) {
         let (extras, portable) = self.remote_parts(turn);
-        let outcome = match reply {
-            Ok(output) => contain(|| (portable.read_output)(&output).map_err(|error| error.to_string()))
-                .flatten()
-                .map_err(|cause| Error::BadOutput { cause }),
-            Err((error, payload)) => {
-                let typed = portable
-                    .error
-                    .zip(payload)
-                    .and_then(|(codec, payload)| contain(|| (codec.read)(&payload)).ok()?.ok());
-                Err(typed.map_or(error.widen(), Error::Failed))
-            }
-        };
+        let outcome = portable.outcome(reply);
         let mut job = self.take_job();
         let spare = job.take_if(|_| extras.may_be_retried());
         discard(job);

@@ -27,7 +27,8 @@ fn outcome_of<T, E>(ran: Result<Result<T, E>, String>) -> Outcome<T, E> {
 }
 
 impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
-    /// Fails if the job's token has been cancelled, and the Scheduler has yet to act on that.
+    /// Fails if the job's token has been cancelled, and the Scheduler has yet to act on that, or if its
+    /// start cannot be recorded in Redis.
     #[inline(always)]
     pub(super) fn begin(&self, turn: &Turn<'_>) -> Result<Attempt<J>, Error> {
         let job = self.take_job().expect("the queue hands a job out once");
@@ -41,6 +42,11 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         {
             discard(job);
             return Err(Error::Cancelled { started: has_run });
+        }
+        let by_key = || extras.key.as_ref().filter(|_| !has_run).map_or(Ok(()), |key| turn.engine.start_shared(key.id));
+        if let Err(error) = extras.options.gate.as_ref().filter(|_| !has_run).map_or_else(by_key, |gate| gate()) {
+            discard(job);
+            return Err(error);
         }
         let spare = extras.begin_attempt(&job);
         self.tell_hook(turn.engine, JobStage::Started { worker: turn.seat, attempt: self.attempt() });

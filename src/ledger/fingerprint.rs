@@ -16,6 +16,10 @@ use crate::Job;
 pub(crate) struct Fingerprint(pub(crate) u64);
 
 impl Fingerprint {
+    pub(crate) fn to_bytes(self) -> Vec<u8> {
+        self.0.to_le_bytes().into()
+    }
+
     pub(crate) fn of<J: Job + Serialize>(job: &J) -> Result<Self, Unserializable> {
         let mut hasher = ValueHasher::default();
         type_name::<J>().serialize(&mut hasher)?;

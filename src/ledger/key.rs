@@ -2,8 +2,8 @@
 
 /// 128 bits of a cryptographic hash: a key of any length costs the same, and no client can
 /// make its key collide with another's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
-pub(crate) struct KeyDigest([u8; 16]);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+pub(crate) struct KeyDigest(pub(crate) [u8; 16]);
 
 impl KeyDigest {
     pub(crate) fn of(text: &[u8]) -> Self {

@@ -15,11 +15,11 @@ type Predicate<E> = Arc<dyn Fn(&Error<E>) -> bool + Send + Sync>;
 /// A job that is backing off holds no worker. Its caller hears only of the last attempt.
 #[must_use]
 pub struct Retry<E> {
-    attempts: u32,
-    first_delay: Duration,
-    longest_delay: Duration,
-    has_jitter: bool,
-    predicate: Option<Predicate<E>>,
+    pub(crate) attempts: u32,
+    pub(crate) first_delay: Duration,
+    pub(crate) longest_delay: Duration,
+    pub(crate) has_jitter: bool,
+    pub(crate) predicate: Option<Predicate<E>>,
 }
 
 impl<E> Retry<E> {

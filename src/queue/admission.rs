@@ -17,6 +17,8 @@ pub(crate) struct Route {
     pub(crate) mailed: bool,
     /// The stop of the press whose cancelled work it replaces.
     pub(crate) replaces: Option<u64>,
+    /// Its key has yet to be claimed in Redis.
+    pub(crate) awaits_claim: bool,
 }
 
 /// Admissions decided in advance, so that submitters need not take the queue's lock.
@@ -66,17 +68,41 @@ impl<T: Clone> Queue<T> {
                 needs: self.aim(needs, entry.terms.submitted)?,
                 is_held: needs.not_before.is_some() || self.is_in_chain(&needs),
             };
-            let has_room = self.find_room(&newcomer, route)?;
+            let has_room = if route.awaits_claim {
+                self.may_await_claim(&entry.terms)?
+            } else {
+                self.find_room(&newcomer, route)?
+            };
             self.add_timeout(&entry.terms);
             self.note(entry.terms.ticket, newcomer.needs);
-            if has_room {
-                self.shelve(entry)
-            } else {
-                self.waiters.push(entry)
+            match has_room {
+                _ if route.awaits_claim => self.pending.add(entry, route),
+                true => self.shelve(entry),
+                false => self.waiters.push(entry),
             }
             Ok(())
         });
         verdict.inspect_err(|error| self.count_refusal(error.kind()))
+    }
+
+    /// Claims have the bounds of the queue, or of those who wait for room, over again.
+    fn may_await_claim(&self, terms: &Terms) -> Result<bool, Error> {
+        let has_room = self.pending.len() < self.settings.jobs.max(self.settings.waiters)
+            && self.pending.weight + terms.weight as u128 <= self.settings.bytes as u128;
+        if has_room { Ok(true) } else { Err(self.full(terms.submitted)) }
+    }
+
+    /// For a job whose claim has been granted.
+    pub(super) fn let_in(&mut self, entry: Entry<T>, route: Route) -> Result<(), (Entry<T>, Error)> {
+        let (terms, needs) = (entry.terms, self.needs_of(entry.terms.ticket));
+        let newcomer = Newcomer { terms, needs, is_held: self.is_held(terms.ticket) };
+        let aimed = self.aim(Needs { owner_is_preference: false, ..needs }, terms.submitted);
+        match aimed.and_then(|_| self.find_room(&newcomer, route)) {
+            Ok(true) => self.shelve(entry),
+            Ok(false) => self.waiters.push(entry),
+            Err(error) => return Err((entry, error)),
+        }
+        Ok(())
     }
 
     /// For a job that an allowance has covered.

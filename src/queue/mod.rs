@@ -20,6 +20,7 @@ mod levels;
 #[cfg(test)]
 mod model_tests;
 mod pace;
+mod pending;
 mod seat;
 mod shared;
 mod staffing;
@@ -48,6 +49,7 @@ use self::holds::Note;
 use self::lanes::Lanes;
 pub(crate) use self::lanes::Owner;
 use self::pace::Pace;
+use self::pending::Pending;
 pub(crate) use self::seat::{Duty, Run, Seat};
 pub(crate) use self::shared::{Accepted, SharedQueue};
 use self::staffing::Staffing;
@@ -106,6 +108,7 @@ pub(crate) struct Queue<T> {
     deadlines: Deadlines,
     /// Submissions that wait for room under `Overflow::Wait`.
     waiters: Fifo<T>,
+    pending: Pending<T>,
     /// By ticket number.
     notes: HashMap<u64, Note>,
     /// The jobs that have each ordering key. Only the first may start.
@@ -140,6 +143,7 @@ impl<T: Clone> Queue<T> {
             pace: Pace::new(settings.queue.site == Site::Threads),
             deadlines: Deadlines::default(),
             waiters: Fifo::default(),
+            pending: Pending::default(),
             notes: HashMap::default(),
             chains: HashMap::default(),
             offers: Vec::new(),
@@ -189,7 +193,11 @@ impl<T: Clone> Queue<T> {
     }
 
     pub(crate) fn waiting(&self) -> usize {
-        self.lanes.all().jobs() + self.waiters.len()
+        self.lanes.all().jobs() + self.waiters.len() + self.pending.len()
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.settings.jobs
     }
 
     /// The waiting jobs that a delay, a backoff or an ordering key holds back.

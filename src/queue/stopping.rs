@@ -59,6 +59,7 @@ impl<T: Clone> Queue<T> {
 
     pub(super) fn fail_waiting(&mut self, ticket: Ticket, error: Error) -> bool {
         let entry = self.lanes.remove(self.needs_of(ticket).owner, ticket).or_else(|| self.waiters.remove(ticket));
+        let entry = entry.or_else(|| Some(self.pending.remove(ticket)?.0));
         entry.map(|entry| self.fail(entry, error)).is_some()
     }
 
@@ -78,7 +79,12 @@ impl<T: Clone> Queue<T> {
         }
     }
 
-    fn fail(&mut self, Entry { terms, task }: Entry<T>, error: Error) {
+    fn fail(&mut self, entry: Entry<T>, error: Error) {
+        self.tally.failed.add(error.kind());
+        self.end_unrun(entry, error);
+    }
+
+    pub(super) fn end_unrun(&mut self, Entry { terms, task }: Entry<T>, error: Error) {
         self.deadlines.remove_timeout(terms.deadline, terms.ticket);
         if let Owner::Worker(seat) = self.needs_of(terms.ticket).owner
             && self.is_done(seat)
@@ -86,7 +92,6 @@ impl<T: Clone> Queue<T> {
             self.rouse(seat);
         }
         self.forget(&terms);
-        self.tally.failed.add(error.kind());
         self.effects.push(Effect::Fail(Numbered { task, number: terms.ticket.number }, error));
     }
 
@@ -106,6 +111,7 @@ impl<T: Clone> Queue<T> {
 
     pub(super) fn fail_all_waiting(&mut self, error: impl Fn(bool) -> Error) {
         self.fail_waiters(&error(false));
+        self.pending.tickets().into_iter().for_each(|ticket| _ = self.fail_waiting(ticket, error(false)));
         self.lanes.owners().into_iter().for_each(|owner| self.fail_lane(owner, &error));
     }
 

@@ -9,6 +9,8 @@ pub(crate) struct Tally {
     pub(crate) failed: ByCode,
     pub(crate) refused: ByCode,
     pub(crate) retries: u64,
+    /// Submissions that had a ticket by the time their key was found settled.
+    pub(crate) replayed: u64,
 }
 
 /// The counts that every job adds to. Each seat has its own, so that workers share no cache line.

@@ -106,9 +106,9 @@ impl<S> JobEndpoint<S> {
             .max_response_bytes(self.pool.engine.settings.frames.bytes);
         let result = web::resource("/results/{workpool_result}")
             .get(async |this: Data<Self>, request: HttpRequest| {
-                results::get(this.engine(), id(&request), request.path())
+                results::get(this.engine(), id(&request), request.path()).await
             })
-            .delete(async |this: Data<Self>, request: HttpRequest| results::cancel(this.engine(), id(&request)))
+            .delete(async |this: Data<Self>, request: HttpRequest| results::cancel(this.engine(), id(&request)).await)
             .wrap(DefaultHeaders::new().add((header::CACHE_CONTROL, "no-store")));
         let call = async |this: Data<Self>, request: HttpRequest, body: web::Payload| {
             this.call(&request, body.into_inner()).await.inspect_err(|problem| free_key(&request, problem))
@@ -142,13 +142,22 @@ impl<S> JobEndpoint<S> {
     async fn call(&self, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
         let (engine, Named { workpool_job: name }) =
             (self.engine(), Path::<Named>::extract(request).await.map_err(Problem::bad_request)?.into_inner());
-        let admit = engine.jobs.callable(&name).map_err(|error| engine.count_refusal(error))?;
+        let job = engine.jobs.get(&name).map_err(|error| engine.count_refusal(error))?;
         let Options { priority, timeout_ms } = query(request)?;
         self.restrictions.check(priority, false).map_err(Problem::bad_request)?;
         let codec = codec_of(request)?;
         let body = self.read_body(request, payload).await?;
         let body = if codec == Codec::Json { to_utf8(request, body)? } else { body };
 
+        #[cfg(feature = "redis")]
+        if let Some(redis) = engine.redis.get().filter(|_| prefers_async(request)) {
+            let call = Call { codec, body, priority, timeout: timeout_ms.map(Duration::from_millis), on_end: None };
+            let (id, engine) = (crate::secret::random_id(), engine.clone());
+            let key = results::key_of(&id);
+            let stored = off_thread(move || (job.store_call)(call, &engine, key).map_err(about_the_body)).await?;
+            redis.enqueue(stored).await?;
+            return Ok(results::just_accepted(&id, request.path()));
+        }
         let (reservation, on_end) = prefers_async(request)
             .then(|| Reservation::new(engine, codec, KeyIsHeld::of(request)))
             .transpose()?
@@ -156,7 +165,7 @@ impl<S> JobEndpoint<S> {
         let timeout = timeout_ms.map(Duration::from_millis).or(on_end.is_none().then_some(self.restrictions.timeout));
         let (is_long, call) = (body.len() > LONGEST_DECODED_INLINE, Call { codec, body, priority, timeout, on_end });
         // As a `Reply` at once, so that a disconnect cancels the job wherever it has got to.
-        let submit = move |engine: &Arc<Engine>| Ok(Reply(admit(call, engine).map_err(about_the_body)?));
+        let submit = move |engine: &Arc<Engine>| Ok(Reply((job.admit_call)(call, engine).map_err(about_the_body)?));
         let reply = match is_long {
             true => {
                 off_thread({
@@ -176,12 +185,7 @@ impl<S> JobEndpoint<S> {
         };
         reservation.attach(&reply.0);
         reply.detach();
-        let base = request.path().rsplit_once('/').map_or("", |(base, _)| base);
-        let mut response = results::accepted(&reservation.id, &format!("{base}/results/{}", reservation.id));
-        response
-            .headers_mut()
-            .insert(header::HeaderName::from_static("preference-applied"), HeaderValue::from_static("respond-async"));
-        Ok(response)
+        Ok(results::just_accepted(&reservation.id, request.path()))
     }
 
     async fn frames(&self, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {

@@ -177,7 +177,7 @@ impl Idempotency {
         request.set_payload(sent.clone().into());
         // A client may compress the same body differently each time. If it cannot be read, the handler decides.
         let plain = body::decompress(request.headers(), sent.clone(), self.max_body_bytes).await.unwrap_or(sent);
-        Ok(self.engine.lease(key, fingerprint(request, &plain))?)
+        Ok(self.engine.lease_everywhere(key, fingerprint(request, &plain)).await?)
     }
 }
 
@@ -258,7 +258,10 @@ where
                 Ok(Leasing::Granted(lease)) => {
                     // A task of its own, which a disconnect does not drop.
                     let run = run_once(service, request, lease, settings.max_response_bytes);
-                    return actix_rt::spawn(run.in_current_span()).await.unwrap_or_else(|_| Err(lost().into()));
+                    let answer = actix_rt::spawn(run.in_current_span()).await.unwrap_or_else(|_| Err(lost().into()));
+                    // Or a retry on another replica could find the key still held.
+                    settings.engine.flush_shared().await;
+                    return answer;
                 }
                 Ok(Leasing::Held) => Err(Problem::new(
                     StatusCode::CONFLICT,

@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::Access;
 use super::problem::Problem;
+use crate::engine::Engine;
 use crate::history::millis;
 use crate::secret::random_id;
 use crate::{Pool, clock};
@@ -97,6 +98,7 @@ impl<S> Monitor<S> {
             "stuck_after": engine.settings.stuck_after.as_secs_f64(),
             "tree": this.pool.tree().await.ok(),
             "stats": this.pool.stats(),
+            "shared": shared(engine).await,
             "samples": samples,
             "events": engine.history.notes(),
         })))
@@ -126,6 +128,28 @@ impl<S> Monitor<S> {
         }
         Ok(HttpResponse::NoContent().finish())
     }
+}
+
+/// What the replicas share. A dead letter's message may quote its payload, so it is left out.
+#[cfg(feature = "redis")]
+async fn shared(engine: &Engine) -> Option<serde_json::Value> {
+    let redis = engine.redis.get()?;
+    let both = futures_util::future::try_join(redis.overview(), redis.dead_letters(10));
+    Some(match tokio::time::timeout(std::time::Duration::from_secs(1), both).await {
+        Ok(Ok((stats, letters))) => {
+            let letters = letters
+                .iter()
+                .map(|letter| json!({ "id": letter.id, "job": letter.job, "code": letter.code, "age": letter.age }));
+            json!({ "stats": stats, "dead_letters": letters.collect::<Vec<_>>() })
+        }
+        Ok(Err(error)) => json!({ "outage": error.to_string() }),
+        Err(_) => json!({ "outage": "Redis is slow to answer" }),
+    })
+}
+
+#[cfg(not(feature = "redis"))]
+async fn shared(_: &Engine) -> Option<serde_json::Value> {
+    None
 }
 
 pub(super) fn query<T: DeserializeOwned>(request: &HttpRequest) -> Result<T, Problem> {

@@ -60,7 +60,7 @@ impl Problem {
             Error::Cancelled { .. } | Error::DuplicateId => StatusCode::CONFLICT,
             Error::KeySpent(None) => StatusCode::GONE,
             Error::BadKey { .. } | Error::BadFrame { .. } => StatusCode::BAD_REQUEST,
-            Error::UnknownJob { .. } => StatusCode::NOT_FOUND,
+            Error::UnknownJob { .. } | Error::UnknownResult => StatusCode::NOT_FOUND,
             Error::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };

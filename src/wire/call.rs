@@ -7,11 +7,16 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Codec, Payload, Registered, cbor, json};
+use super::{Codec, Payload, cbor, json};
 use crate::engine::{Encoded, Engine, OnEnd};
-use crate::{Error, Job, JobHandle};
+use crate::{Error, Job, JobHandle, Submit};
+#[cfg(feature = "redis")]
+use crate::{ledger::KeyDigest, redis::Enqueue};
 
 pub(crate) type Admit = fn(Call, &Arc<Engine>) -> Result<JobHandle<Bytes, String>, Error>;
+
+#[cfg(feature = "redis")]
+pub(crate) type Store = fn(Call, &Engine, KeyDigest) -> Result<Enqueue, Error>;
 
 /// A request to run a registered job, whose output is to come back in the same codec.
 pub(crate) struct Call {
@@ -23,22 +28,24 @@ pub(crate) struct Call {
     pub(crate) on_end: Option<OnEnd>,
 }
 
-impl Registered {
-    /// The way to admit a call of the job with this name.
-    pub(crate) fn callable(&self, name: &str) -> Result<Admit, Error> {
-        self.get(name).map(|job| job.admit_call)
-    }
-}
-
 impl Call {
     pub(super) fn admit_as<J>(self, engine: &Arc<Engine>) -> Result<JobHandle<Bytes, String>, Error>
     where
         J: Job<Output: Serialize> + DeserializeOwned,
     {
+        engine.admit_encoded(self.to_submit::<J>(engine)?, Encoded::new(self.codec, self.on_end))
+    }
+
+    #[cfg(feature = "redis")]
+    pub(super) fn store_as<J: Job + DeserializeOwned>(self, engine: &Engine, id: KeyDigest) -> Result<Enqueue, Error> {
+        Enqueue::new(engine, &self.to_submit::<J>(engine)?, id, self.codec)
+    }
+
+    fn to_submit<J: Job + DeserializeOwned>(&self, engine: &Engine) -> Result<Submit<J>, Error> {
         let submit = self.payload(engine).and_then(|payload| payload.to_submit::<J>(self.body.len()));
         let mut submit = submit.map_err(|error| engine.count_refusal(error))?;
         (submit.basics.priority, submit.basics.timeout) = (self.priority, self.timeout);
-        engine.admit_encoded(submit, Encoded::new(self.codec, self.on_end))
+        Ok(submit)
     }
 
     fn payload(&self, engine: &Engine) -> Result<Payload, Error> {

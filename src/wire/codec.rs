@@ -102,7 +102,7 @@ impl Default for Limits {
 pub struct Payload {
     /// `None` is the body of a raw frame.
     pub(super) codec: Option<Codec>,
-    pub(super) bytes: Bytes,
+    pub(crate) bytes: Bytes,
     /// No fewer than the values that it holds.
     pub(super) items: usize,
 }

@@ -58,6 +58,12 @@ pub(crate) struct Forwarded {
     worker: Option<usize>,
 }
 
+impl Forwarded {
+    fn unless_empty(self) -> Option<Box<Self>> {
+        (self != Forwarded::default()).then(|| Box::new(self))
+    }
+}
+
 impl Directions {
     /// A key is freed by a failure that `will_be_retried`, or the next attempt would find it spent.
     pub(crate) fn forward<J: Job>(&mut self, options: &Options<J>, will_be_retried: bool, is_first_attempt: bool) {
@@ -71,7 +77,13 @@ impl Directions {
             run_timeout: options.run_timeout,
             worker: options.worker,
         };
-        self.options = (forwarded != Forwarded::default()).then(|| Box::new(forwarded));
+        self.options = forwarded.unless_empty();
+    }
+
+    /// The options that the replica which takes a durable job applies. Redis sees to the rest.
+    pub(crate) fn durable<J: Job>(options: &Options<J>) -> Self {
+        let forwarded = Forwarded { tenant: options.tenant, run_timeout: options.run_timeout, ..Forwarded::default() };
+        Directions { options: forwarded.unless_empty(), ..Directions::default() }
     }
 
     pub(super) fn apply<J>(self, mut submit: Submit<J>) -> Submit<J>

@@ -67,9 +67,9 @@ pub(crate) use self::header::{HEADER_LEN, frame_len};
 pub use self::peer::Peer;
 pub(crate) use self::peer::{IdInFlight, Restrictions};
 pub use self::registry::JobRegistry;
-pub(crate) use self::registry::{Portable, Registered};
+pub(crate) use self::registry::{Portable, Registered, kind};
 pub(crate) use self::reply::error_frame;
-pub(crate) use self::request::{ReplyBy, Request};
+pub(crate) use self::request::{Leased, ReplyBy, Request};
 pub use self::stream::{FrameCodec, StreamError};
 use crate::Error;
 

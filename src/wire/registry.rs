@@ -11,23 +11,46 @@ use serde::de::DeserializeOwned;
 use super::call::{Admit, Call};
 use super::request::Request;
 use super::{Codec, Directions, Envelope, Frame, Limits, Payload, SubmitEnvelope, excerpt};
+use crate::contain::contain;
 use crate::engine::Admitted;
+use crate::error::Outcome;
 use crate::{Error, Job, StartError};
 
 /// What is known of a job by its name.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
     pub(super) admit_frame: fn(Request, SubmitEnvelope) -> Option<Admitted>,
-    pub(super) admit_call: Admit,
+    pub(crate) admit_call: Admit,
+    #[cfg(feature = "redis")]
+    pub(crate) store_call: super::call::Store,
     pub(crate) is_async: bool,
+    version: u32,
+}
+
+/// How the durable queue names one version of a job.
+pub(crate) fn kind(name: &str, version: u32) -> String {
+    format!("{}@{version}", name.escape_debug())
 }
 
 /// What is known of a job by its type: its serde code, for those who lack the bounds.
 pub(crate) struct Portable<J: Job> {
     pub(crate) name: String,
     pub(crate) write: WriteJob<J>,
-    pub(crate) read_output: fn(&Payload) -> Result<J::Output, Error>,
+    read_output: fn(&Payload) -> Result<J::Output, Error>,
     pub(crate) error: Option<ErrorCodec<J::Error>>,
+}
+
+impl<J: Job> Portable<J> {
+    /// The outcome in a reply from another process. An error may have a payload too.
+    pub(crate) fn outcome(&self, reply: Result<Payload, (Error, Option<Payload>)>) -> Outcome<J::Output, J::Error> {
+        let output = reply.map_err(|(error, payload)| {
+            let typed =
+                self.error.zip(payload).and_then(|(codec, payload)| contain(|| (codec.read)(&payload)).ok()?.ok());
+            typed.map_or(error.widen(), Error::Failed)
+        })?;
+        let read = contain(|| (self.read_output)(&output).map_err(|error| error.to_string()));
+        read.flatten().map_err(|cause| Error::BadOutput { cause })
+    }
 }
 
 type WriteJob<J> = fn(SubmitEnvelope<&J>, &Directions, Codec, Limits) -> Result<Frame, Error>;
@@ -35,7 +58,7 @@ type WriteError<E> = fn(&Envelope<E>, &E, Codec, Limits) -> Result<Frame, Error>
 
 pub(crate) struct ErrorCodec<E> {
     pub(super) write: WriteError<E>,
-    pub(crate) read: fn(&Payload) -> Result<E, Error>,
+    read: fn(&Payload) -> Result<E, Error>,
 }
 
 impl<E> Clone for ErrorCodec<E> {
@@ -61,6 +84,11 @@ impl Registered {
 
     pub(crate) fn portable<J: Job>(&self) -> Option<&Portable<J>> {
         self.by_type.get(&TypeId::of::<J>())?.downcast_ref()
+    }
+
+    /// Every version of every job that can be run here.
+    pub(crate) fn kinds(&self) -> Vec<String> {
+        self.by_name.iter().flat_map(|(name, job)| (1..=job.version).map(|version| kind(name, version))).collect()
     }
 
     pub(crate) fn names(&self) -> Vec<String> {
@@ -123,7 +151,14 @@ impl<S> JobRegistry<S> {
         let portable = Portable { name: name.clone(), write, read_output: Payload::decode, error };
         self.jobs.by_type.insert(TypeId::of::<J>(), Box::new(portable));
         let is_async = J::START_ASYNC.is_some();
-        let entry = Entry { admit_frame: Request::admit_as::<J>, admit_call: Call::admit_as::<J>, is_async };
+        let entry = Entry {
+            admit_frame: Request::admit_as::<J>,
+            admit_call: Call::admit_as::<J>,
+            #[cfg(feature = "redis")]
+            store_call: Call::store_as::<J>,
+            is_async,
+            version: J::VERSION,
+        };
         if self.jobs.by_name.insert(name.clone(), entry).is_some() {
             self.registered_twice = Some(name);
         }

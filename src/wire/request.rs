@@ -1,6 +1,7 @@
 //! From a frame to a typed submission.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,6 +12,7 @@ use super::reply::{ReplyTo, error_frame};
 use super::{Codec, Directions, Envelope, Frame, Id, Incoming, Payload, Peer, Rejection, SubmitEnvelope, bad_frame};
 use crate::contain::contain;
 use crate::engine::{Admitted, Callback, Engine};
+use crate::submit::Gate;
 use crate::{Error, Job, Submit, clock};
 
 pub(crate) enum ReplyBy {
@@ -27,7 +29,17 @@ pub(crate) struct Request {
     wire_len: usize,
     peer: Option<Peer>,
     directions: Option<Payload>,
+    leased: Option<Leased>,
     reply: ReplyBy,
+}
+
+/// What the durable queue knows of a job besides its frame.
+pub(crate) struct Leased {
+    pub(crate) id: String,
+    pub(crate) attempt: u32,
+    pub(crate) priority: Option<i32>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) gate: Option<Gate>,
 }
 
 impl Frame {
@@ -46,8 +58,13 @@ impl Request {
             wire_len: frame.as_bytes().len(),
             peer: frame.peer.clone(),
             directions: None,
+            leased: None,
             reply,
         }
+    }
+
+    pub(crate) fn leased(self, leased: Leased) -> Self {
+        Request { leased: Some(leased), ..self }
     }
 
     /// `incoming` is what the frame was read as. A mailed job is not given back.
@@ -71,7 +88,7 @@ impl Request {
         self.refuse(id, error)
     }
 
-    pub(super) fn admit_as<J>(self, envelope: SubmitEnvelope) -> Option<Admitted>
+    pub(super) fn admit_as<J>(mut self, envelope: SubmitEnvelope) -> Option<Admitted>
     where
         J: Job<Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
     {
@@ -97,7 +114,7 @@ impl Request {
         None
     }
 
-    fn prepare<J>(&self, envelope: &SubmitEnvelope) -> Result<(Submit<J>, Option<IdInFlight>), Error>
+    fn prepare<J>(&mut self, envelope: &SubmitEnvelope) -> Result<(Submit<J>, Option<IdInFlight>), Error>
     where
         J: Job<Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
     {
@@ -109,7 +126,15 @@ impl Request {
             restrictions.check(envelope.priority, envelope.key.is_some()).map_err(bad_frame)?;
             submit.basics.timeout = envelope.timeout.or(Some(restrictions.timeout));
         }
-        let directions = self.directions.as_ref().map(Payload::decode::<Directions>).transpose()?.unwrap_or_default();
+        let durable_id = self.leased.take().map(|Leased { id, attempt, priority, timeout, gate }| {
+            submit.basics.priority = priority;
+            (submit.basics.timeout, submit.options().earlier_attempts, submit.options().gate) =
+                (timeout, attempt - 1, gate);
+            Id::Text(id)
+        });
+        let mut directions =
+            self.directions.as_ref().map(Payload::decode::<Directions>).transpose()?.unwrap_or_default();
+        directions.id = directions.id.or(durable_id);
         // Taking a key serializes the job.
         let with_options = || match (&envelope.key, peer.and_then(|peer| peer.scope), directions.apply(submit)) {
             (Some(key), Some(scope), submit) => submit.idempotency_key(key).key_scope_digest(scope),

@@ -150,9 +150,9 @@ fn a_job_that_never_started_frees_its_key() {
     assert_eq!([cancelled, with_it].map(finished), [(); 2].map(|()| Err(Error::Cancelled { started: false })));
 
     let evicted = [(); 2].map(|()| pool.send(keyed(account, 1, "evicted")));
+    assert_eq!(code(pool.send(keyed(account, 1, "refused")).wait()), "queue_full");
     let urgent = pool.send(Submit::new(Log::default().job(0)).priority(1));
     assert_eq!(evicted.map(|reply| code(reply.wait())), ["evicted"; 2]);
-    assert_eq!(code(pool.send(keyed(account, 1, "refused")).wait()), "queue_full");
     assert_eq!(stats(&pool).ledger.keys, 0);
 
     gate.open();

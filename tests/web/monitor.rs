@@ -134,7 +134,10 @@ fn promtool_accepts_the_metrics_of_several_pools_and_the_alerts() {
     let rules = std::fs::read_to_string(alerts).unwrap();
     let words = rules.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
     words
-        .filter(|word| word.starts_with("workpool_"))
+        // The Redis suite looks for those two.
+        .filter(|word| {
+            word.starts_with("workpool_") && !["workpool_redis_up", "workpool_shared_dead_letters"].contains(word)
+        })
         .for_each(|name| assert!(scrape.contains(&format!("TYPE {name} ")), "{name}"));
     drop::<[Pool; 2]>(pools);
 }

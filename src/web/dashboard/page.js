@@ -63,6 +63,23 @@ function showEvents({ events }) {
   list.replaceChildren(...(items.length ? items : [element("li", "detail", "Nothing of note has happened.")]));
 }
 
+function showShared({ shared }) {
+  byId("shared").hidden = !shared;
+  if (!shared) return;
+  const { stats, dead_letters = [], outage } = shared;
+  byId("redis").className = `badge ${outage ? "error" : "good"}`;
+  setText(byId("redis"), outage ? "unreachable" : "connected");
+  const counts = () => [`${whole(stats.ready)} ready`, `${whole(stats.delayed)} delayed`, `${whole(stats.leased)} taken`, counted(stats.dead, "dead letter")];
+  setText(byId("shared-counts"), outage ?? counts().join(" · "));
+  showText(byId("replicas"), stats && [`${counted(stats.replicas.length, "replica")}:`, ...stats.replicas].join("\n"));
+  const list = byId("dead-letters");
+  const ids = dead_letters.map((letter) => letter.id).join();
+  if (list.dataset.ids === ids) return;
+  list.dataset.ids = ids;
+  list.replaceChildren(...dead_letters.map(({ id, job, code, age }) =>
+    element("li", "error", element("time", "", timeOfDay(Date.now() - seconds(age) * 1000)), element("span", "", `${job}: ${code} `, element("span", "detail", id)))));
+}
+
 function showCharts() {
   if (!state) return;
   const to = state.now_ms;
@@ -103,6 +120,7 @@ async function refresh() {
   showHealth(state);
   showTiles(state, toPoints(samples));
   showTree(state, (id) => confirm(`Replace worker ${id} once it has finished its job?`) && control(`restart?worker=${id}`));
+  showShared(state);
   showEvents(state);
   showCharts();
 }
