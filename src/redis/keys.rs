@@ -121,8 +121,7 @@ impl Shared {
         };
         let Some(claim) = self.claims.claims.lock().remove(&caller.number) else { return };
         claim.asking.inspect(AbortHandle::abort);
-        let operation = Operation::new(name).id(claim.key).with(claim.token).with(envelope);
-        // A claim that was cut off may have been granted. If this fails too, its lease lapses.
-        if claim.is_granted { self.report(operation) } else { drop(self.call(operation)) }
+        // Also for a claim that was cut off, since it may have been granted.
+        self.report(Operation::new(name).id(claim.key).with(claim.token).with(envelope));
     }
 }

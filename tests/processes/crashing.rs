@@ -27,6 +27,7 @@ crate::tests![
     a_memory_limit_costs_only_the_job_that_passes_it,
     a_worker_that_cannot_start_backs_off_and_recovers,
     a_close_names_and_kills_a_job_that_never_returns,
+    a_close_kills_a_worker_that_is_stuck_starting,
     no_worker_outlives_a_parent_that_is_killed,
     ctrl_c_lets_the_parent_finish_its_jobs,
     a_thousand_kills_lose_no_outcome_and_leak_nothing,
@@ -204,6 +205,17 @@ fn spin() {
     drop(door);
     pids(&pool).into_iter().map(u64::from).chain([subprocess]).for_each(|pid| println!("{pid}"));
     _ = std::io::stdin().read_line(&mut String::new());
+}
+
+fn a_close_kills_a_worker_that_is_stuck_starting() {
+    let stuck = TempPath::new();
+    let pool = workers(1).start_processes(with_variable("STUCK", &stuck.0)).wait().unwrap();
+    fs::write(&stuck.0, "").unwrap();
+    assert_eq!(code(pool.send(Act::Exit(1)).wait()), "worker_lost");
+    let pid = || fs::read_to_string(&stuck.0).unwrap();
+    until(|| !pid().is_empty());
+    pool.shutdown().wait();
+    until(|| !is_running(pid()));
 }
 
 fn no_worker_outlives_a_parent_that_is_killed() {

@@ -22,7 +22,12 @@ pub struct Scratch {
 
 impl Scratch {
     /// Fails while the file named by `BROKEN` exists.
+    /// If the one named by `STUCK` does, writes its process's id there and hangs.
     pub fn open() -> Result<Scratch, &'static str> {
+        if let Some(path) = env::var_os("STUCK").filter(|path| fs::exists(path).unwrap()) {
+            fs::write(path, process::id().to_string()).unwrap();
+            std::thread::sleep(2 * PATIENCE);
+        }
         match env::var_os("BROKEN").is_some_and(|path| fs::exists(path).unwrap()) {
             true => Err("the database is down"),
             false => Ok(Scratch { count: 0 }),
