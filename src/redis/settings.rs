@@ -51,7 +51,7 @@ impl Redis {
         Redis { queue_bytes, ..self }
     }
 
-    /// How many dead letters are kept. Past that, the oldest go. Default: 1,000.
+    /// How many dead letters are kept. Past that, or another `queue_bytes`, the oldest go. Default: 1,000.
     pub fn dead_letters(self, dead_letters: usize) -> Self {
         Redis { dead_letters, ..self }
     }

@@ -126,6 +126,18 @@ fn a_job_is_retried_and_then_becomes_a_dead_letter_that_can_be_retried() {
 }
 
 #[test]
+fn dead_letters_are_bounded_in_bytes_too() {
+    let server = Server::start();
+    let pool = replica().redis(server.redis().queue_bytes(2500)).start().wait().unwrap();
+    let unwritable = || Submit::new(Act::Record(server.folder.0.join("x/".repeat(450)), 0));
+    for is_one_key in [false, true] {
+        let job = || if is_one_key { unwritable().idempotency_key("k").release_key_on_failure() } else { unwritable() };
+        (0..4).for_each(|_| assert_eq!(code(store(&pool, job()).outcome().wait()), "panicked"));
+        assert_eq!(shared(&pool).dead, 2);
+    }
+}
+
+#[test]
 fn the_bounds_hold_across_replicas() {
     let server = Server::start();
     let [first, second] = [(); 2].map(|()| paused(replica(), server.redis().queue_capacity(2).queue_bytes(2000)));

@@ -48,6 +48,8 @@ local function add(id, job, payload, delay)
 end
 
 local function forget_dead(id)
+  local packed = read(DEAD_RECORDS, id)
+  counts.dead_bytes = counts.dead_bytes - (packed and unpack_record(packed).bytes or 0)
   write(PAYLOADS, 'dead:' .. id, false)
   write(DEAD_RECORDS, id, false)
   write(DEAD, id, false)
@@ -58,13 +60,14 @@ local function finish(id, job, ending, envelope, dead_because, message)
   unlist(id, job)
   counts.jobs, counts.queued_bytes = counts.jobs - 1, counts.queued_bytes - job.bytes
   if dead_because then
-    counts.sequence = counts.sequence + 1
+    forget_dead(id)
+    counts.sequence, counts.dead_bytes = counts.sequence + 1, counts.dead_bytes + job.bytes
     job.code, job.message, job.died = dead_because, message, now
     write(PAYLOADS, 'dead:' .. id, read(PAYLOADS, id))
     write(DEAD_RECORDS, id, pack(job))
     write(DEAD, id, text(counts.sequence))
-    for _, oldest in ipairs(query('ZRANGE', DEAD, 0, -most_dead - 1)) do
-      forget_dead(oldest)
+    while query('ZCARD', DEAD) > most_dead or counts.dead_bytes > most_queued do
+      forget_dead(query('ZRANGE', DEAD, 0, 0)[1])
     end
   end
   write(PAYLOADS, id, false)

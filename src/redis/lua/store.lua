@@ -16,7 +16,7 @@ local clock = call('TIME')
 local micros = clock[1] * 1e6 + clock[2]
 local now = math.floor(micros / 1000)
 
-local COUNTS = { 'sequence', 'records', 'kept_bytes', 'jobs', 'leased', 'queued_bytes' }
+local COUNTS = { 'sequence', 'records', 'kept_bytes', 'jobs', 'leased', 'queued_bytes', 'dead_bytes' }
 local stored = call('HMGET', META, 'format', unpack(COUNTS))
 if stored[1] and stored[1] ~= FORMAT then
   return redis.error_reply('FORMAT the data is in format ' .. stored[1] .. ', and this version reads ' .. FORMAT)
