@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix_workpool::wire::{Envelope, Frame};
 use actix_workpool::{Job, JobContext, Pool, Submit, job_fn};
@@ -115,7 +115,12 @@ fn pools_give_everything_back() {
     cycle();
     let before = HEAP.current_usage();
     (0..200).for_each(|_| cycle());
-    assert!(HEAP.current_usage().saturating_sub(before) < 4096);
+    // The deques' global collector holds what the last threads left, until it is next used.
+    let (kept, began) = (|| HEAP.current_usage().saturating_sub(before), Instant::now());
+    while kept() >= 4096 {
+        assert!(began.elapsed() < Duration::from_secs(5), "closed pools kept {} bytes", kept());
+        crossbeam_epoch::pin().flush();
+    }
 }
 
 #[test]
