@@ -222,13 +222,12 @@ impl Worker {
     }
 
     fn add(&self, frame: Frame, incoming: Result<Incoming, Rejection>) -> io::Result<()> {
-        let (id, is_async) = match &incoming {
-            Ok(Incoming::Envelope(Envelope::Submit(submit), _)) => {
-                (number(&submit.id), self.engine.jobs.get(&submit.job).is_ok_and(|job| job.is_async))
-            }
-            Err(rejection) => (rejection.id.as_ref().and_then(number), false),
-            Ok(_) => (None, false),
+        let id = match &incoming {
+            Ok(Incoming::Envelope(Envelope::Submit(submit), _)) => number(&submit.id),
+            Err(rejection) => rejection.id.as_ref().and_then(number),
+            Ok(_) => None,
         };
+        let is_async = incoming.as_ref().is_ok_and(|incoming| self.engine.jobs.is_async(incoming));
         let id = id.ok_or_else(|| io::Error::other("the pool sent a frame that is neither a job nor a control"))?;
         self.backlog.lock().waiting.push_back(Sent { id, is_async, frame, incoming });
         Ok(())

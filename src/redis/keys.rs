@@ -67,8 +67,7 @@ impl Shared {
     ) -> Result<Claimed, Error> {
         // Queued under the lock, so that a release always comes after it.
         let asked = self.claims.claims.lock().get(&caller.number).map(|claim| {
-            let operation =
-                Operation::new("claim").id(caller.key).with(fingerprint.to_bytes()).with(claim.token.clone());
+            let operation = Operation::new("claim").id(caller.key).with(fingerprint.to_bytes()).with(&claim.token);
             self.call(operation.flag(starts))
         });
         let reply = asked.ok_or(Error::<Infallible>::Cancelled { started: false })?.await?.accepted()?;

@@ -219,17 +219,24 @@ impl Shared {
             self.claims.first_lease.notified().await;
             loop {
                 tokio::time::sleep(self.settings.lease / 3).await;
-                let (keys, jobs) = (self.claims.leases(), self.replica.leases());
-                if keys.is_empty() && jobs.is_empty() {
+                let leases = self.claims.leases().into_iter().chain(self.replica.leases());
+                let renewals: Vec<_> = leases.map(|(id, token)| self.renew(id, token)).collect();
+                if renewals.is_empty() {
                     break;
                 }
-                let renew = |(id, token): &(KeyDigest, String)| self.call(Operation::renew(*id, token, false));
-                let renewals: Vec<_> = keys.iter().chain(&jobs).map(renew).collect();
-                for (renewal, (id, token)) in renewals.into_iter().zip(keys.iter().chain(&jobs)) {
-                    if renewal.await.is_ok_and(|reply| reply.is("lost")) {
-                        self.drop_job(*id, Some(token));
-                    }
+                for renewal in renewals {
+                    renewal.await;
                 }
+            }
+        }
+    }
+
+    /// Queues the renewal now. If the lease turns out to be lost, a job that runs under it here is cancelled.
+    fn renew(self: &Arc<Self>, id: KeyDigest, token: String) -> impl Future<Output = ()> + use<> {
+        let (this, renewal) = (self.clone(), self.call(Operation::renew(id, &token, false)));
+        async move {
+            if renewal.await.is_ok_and(|reply| reply.is("lost")) {
+                this.drop_job(id, Some(&token));
             }
         }
     }

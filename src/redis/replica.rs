@@ -16,7 +16,7 @@ use crate::error::Code;
 use crate::ledger::KeyDigest;
 use crate::policy::doubling_delay;
 use crate::queue::{Interruption, Phase, Place, Queue};
-use crate::wire::{Envelope, Frame, Incoming, Leased, Limits, ReplyBy, Request, excerpt};
+use crate::wire::{Envelope, Frame, Leased, Limits, ReplyBy, Request, excerpt};
 use crate::{Failure, Retry};
 
 /// Short jobs are taken ahead to cover about this much of each worker's time, which hides the round trip.
@@ -117,8 +117,8 @@ impl Shared {
             let is_due = self.replica.next_due.lock().take_if(|due| *due <= Instant::now()).is_some();
             if room > ahead / 4 && self.replica.may_have_work.swap(false, Relaxed) {
                 let token = self.new_token();
-                let take = Operation::new("take").with(token.clone()).with(number(room)).flag(!has_suspect);
-                if let Ok(mut taken) = self.call(kinds.iter().cloned().fold(take, Operation::with)).await {
+                let take = Operation::new("take").with(&token).with(number(room)).flag(!has_suspect);
+                if let Ok(mut taken) = self.call(kinds.iter().fold(take, Operation::with)).await {
                     self.replica.may_have_work.fetch_or(taken.has_more(), Relaxed);
                     while taken.has_more() {
                         self.run(engine, &token, &mut taken);
@@ -154,12 +154,7 @@ impl Shared {
     /// A record with this id has ended. If that was not an earlier one, the job here is cancelled.
     pub(super) fn check_lease(self: &Arc<Self>, id: KeyDigest) {
         let Some(token) = self.replica.held.lock().get(&id).map(|held| held.token.clone()) else { return };
-        let (this, renewal) = (self.clone(), self.call(Operation::renew(id, &token, false)));
-        self.runtime.spawn(async move {
-            if renewal.await.is_ok_and(|reply| reply.is("lost")) {
-                this.drop_job(id, Some(&token));
-            }
-        });
+        self.runtime.spawn(self.renew(id, token));
     }
 
     /// The job has ended or gone to another replica, so whatever is left of it here is cancelled.
@@ -180,7 +175,7 @@ impl Shared {
         // This replica may still have it from before a lease that lapsed.
         self.drop_job(id, None);
         let incoming = frame.read(Limits::NONE);
-        let is_async = matches!(&incoming, Ok(Incoming::Envelope(Envelope::Submit(submit), _)) if engine.jobs.get(&submit.job).is_ok_and(|job| job.is_async));
+        let is_async = incoming.as_ref().is_ok_and(|incoming| engine.jobs.is_async(incoming));
         let held = Held {
             token: token.to_owned(),
             place: None,

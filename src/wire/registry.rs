@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::call::{Admit, Call};
 use super::request::Request;
-use super::{Codec, Directions, Envelope, Frame, Limits, Payload, SubmitEnvelope, excerpt};
+use super::{Codec, Directions, Envelope, Frame, Incoming, Limits, Payload, SubmitEnvelope, excerpt};
 use crate::contain::contain;
 use crate::engine::Admitted;
 use crate::error::Outcome;
@@ -23,7 +23,7 @@ pub(crate) struct Entry {
     pub(crate) admit_call: Admit,
     #[cfg(feature = "redis")]
     pub(crate) store_call: super::call::Store,
-    pub(crate) is_async: bool,
+    is_async: bool,
     version: u32,
 }
 
@@ -84,6 +84,12 @@ impl Registered {
 
     pub(crate) fn portable<J: Job>(&self) -> Option<&Portable<J>> {
         self.by_type.get(&TypeId::of::<J>())?.downcast_ref()
+    }
+
+    /// Whether `incoming` submits a registered job that is async.
+    pub(crate) fn is_async(&self, incoming: &Incoming) -> bool {
+        let Incoming::Envelope(Envelope::Submit(submit), _) = incoming else { return false };
+        self.get(&submit.job).is_ok_and(|job| job.is_async)
     }
 
     /// Every version of every job that can be run here.
