@@ -141,8 +141,10 @@ impl Job for Act {
             Act::FailBefore { .. } => return Ok(cx.attempt().into()),
             Act::Panic => panic!("asked to"),
             Act::Abort => process::abort(),
-            // The first one is taken by the standard library's handler, which then steps aside.
-            Act::Segfault => (0..2).for_each(|_| signal("SEGV", process::id())),
+            // The standard library's handler takes the first one, and those sent meanwhile merge.
+            Act::Segfault => loop {
+                signal("SEGV", process::id())
+            },
             Act::Overflow => return Ok(recurse(0)),
             Act::Exit(code) => process::exit(code),
             Act::Spin => until(|| false),
