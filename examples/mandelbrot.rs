@@ -73,7 +73,9 @@ impl Job for Tile {
         } else if !self.is_inside() {
             for (x, y, child) in self.halves().map(|half| (half.left - self.left, half.top - self.top, cx.spawn(half)))
             {
-                image.copy_from(&cx.wait(child, state)?, x, y).expect("a half fits in its tile");
+                image
+                    .copy_from(&cx.wait(child, state).map_err(Error::flatten)?, x, y)
+                    .expect("a half fits in its tile");
             }
             return Ok(image);
         }

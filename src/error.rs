@@ -282,15 +282,16 @@ impl<E> Error<E> {
 
 impl Error {
     /// The pool's own error, as an error of any job.
-    pub(crate) fn widen<E>(self) -> Error<E> {
+    pub fn widen<E>(self) -> Error<E> {
         self.map(|never| match never {})
     }
 }
 
-/// Lets a job whose own error is an [`Error`] use `?` on children of its own kind.
-impl<E> From<Error<Error<E>>> for Error<E> {
-    fn from(error: Error<Error<E>>) -> Self {
-        match error {
+impl<E> Error<Error<E>> {
+    /// For a job whose own error is an [`Error`]. If that is the one given, [`started`](Self::started) is then
+    /// about the job that it came from.
+    pub fn flatten(self) -> Error<E> {
+        match self {
             Error::Failed(inner) => inner,
             other => other.map(|_| unreachable!("only `Failed` holds the job's error")),
         }

@@ -37,6 +37,8 @@ impl Engine {
     /// Frees a key that a lease has settled.
     pub(crate) fn forget_key(&self, key: KeyDigest) {
         self.keys.forget_settled(key);
+        #[cfg(feature = "redis")]
+        self.redis.get().inspect(|redis| redis.forget_settled(key));
     }
 
     /// As `lease`, among all of the pool's replicas.

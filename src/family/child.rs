@@ -134,7 +134,7 @@ impl<S: 'static> JobContext<S> {
     ///     fn run(self, state: &mut (), cx: &JobContext) -> Result<u64, Error> {
     ///         let Fibonacci(n @ 2..) = self else { return Ok(self.0.into()) };
     ///         let child = cx.spawn(Fibonacci(n - 1));
-    ///         Ok(Fibonacci(n - 2).run(state, cx)? + cx.wait(child, state)?)
+    ///         Ok(Fibonacci(n - 2).run(state, cx)? + cx.wait(child, state).map_err(Error::flatten)?)
     ///     }
     /// }
     ///

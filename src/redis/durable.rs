@@ -1,7 +1,6 @@
 //! Submitting jobs durably, and finding them again by id.
 
 use std::any::type_name;
-use std::convert::Infallible;
 use std::fmt::{self, Debug, Display};
 use std::marker::PhantomData;
 use std::num::ParseIntError;
@@ -9,11 +8,14 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use serde::{Serialize, Serializer};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::operation::{Operation, Record, millis, number};
+use super::line::Down;
+use super::operation::{Operation, Record, Reply, millis, number};
+use super::watchers::Watcher;
 use super::{DeadLetter, Shared, SharedStats, replica};
 use crate::contain::contain;
 use crate::engine::Engine;
@@ -53,17 +55,20 @@ impl Serialize for DurableId {
     }
 }
 
+/// Sizes are rounded up to this, which stands for Redis's own overhead and lets similar jobs share a record.
+const SIZE_STEP: usize = 256;
+
 /// A job that is ready to be stored.
 pub(crate) struct Enqueue {
     id: KeyDigest,
+    bytes: usize,
     operation: Operation,
 }
 
 impl Enqueue {
     /// The outcome will be in `codec` too. `id` is for a job with no key.
     pub(crate) fn new<J: Job>(engine: &Engine, submit: &Submit<J>, id: KeyDigest, codec: Codec) -> Result<Self, Error> {
-        let portable =
-            engine.jobs.portable::<J>().ok_or(Error::<Infallible>::Unregistered { name: type_name::<J>() })?;
+        let portable = engine.jobs.portable::<J>().ok_or(Error::Unregistered { name: type_name::<J>() })?;
         let (defaults, basics) = (Default::default(), submit.basics);
         let options = submit.options.as_deref().unwrap_or(&defaults);
         let retry = options.retry.as_ref().map(|(retry, _)| retry);
@@ -83,53 +88,53 @@ impl Enqueue {
         let frame = contain(write).map_err(|panic| bad_frame(format!("writing the job panicked: {panic}")))??;
         let (fingerprint, id) =
             options.keying.scoped()?.map_or((None, id), |(key, digest)| (Some(key.fingerprint), digest));
+        let bytes = frame.as_bytes().len().next_multiple_of(SIZE_STEP);
         let operation = Operation::new("enqueue")
             .id(id)
             .with(fingerprint.map(Fingerprint::to_bytes).unwrap_or_default())
             .with(crate::wire::kind(&portable.name, J::VERSION))
+            .with(number(bytes))
             .with(priority.to_string())
             .with(millis(options.delay))
             .with(basics.timeout.map(millis).unwrap_or_default())
             .with(number(retry.map_or(1, |retry| retry.attempts)))
             .with(retry.map(replica::backoff).unwrap_or_default())
             .flag(options.keying.release_on_failure)
-            .with(frame.into_bytes());
-        Ok(Enqueue { id, operation })
+            .value(frame.into_bytes());
+        Ok(Enqueue { id, bytes, operation })
     }
 }
 
 impl Shared {
-    /// Runs `work` where its timers run too, whether or not anyone waits for it.
-    fn begin<T: Send + 'static, E: Send + 'static>(
-        &self,
-        work: impl Future<Output = Outcome<T, E>> + Send + 'static,
-    ) -> Pending<Outcome<T, E>> {
-        let task = self.runtime.spawn(work);
-        Pending::new(async { task.await.unwrap_or(Err(Error::Closed { started: true })) })
+    /// Says whether the job is new.
+    pub(crate) fn enqueue(self: &Arc<Self>, job: Enqueue) -> impl Future<Output = Result<bool, Error>> + use<> {
+        let (Enqueue { bytes, operation, .. }, (tell, told)) = (job, oneshot::channel());
+        match self.settings.queue_bytes {
+            _ if self.closed.is_cancelled() => _ = tell.send(Err(Error::Closed { started: false })),
+            limit if bytes > limit => {
+                let cause = format!("the job takes {bytes} bytes, and queue_bytes is {limit}");
+                _ = tell.send(Err(Error::TooLarge { cause }));
+            }
+            _ => self.store(operation, tell),
+        }
+        async move { told.await.unwrap_or(Err(Error::Closed { started: true }))?.accepted().map(|reply| reply.is("stored")) }
     }
 
-    pub(crate) fn enqueue(self: &Arc<Self>, Enqueue { id, operation }: Enqueue) -> Pending<Result<KeyDigest, Error>> {
-        let bytes = operation.len();
-        let refusal = match self.settings.queue_bytes {
-            _ if self.closed.is_cancelled() => Some(Error::Closed { started: false }),
-            limit if bytes > limit => {
-                Some(Error::TooLarge { cause: format!("the job takes {bytes} bytes, and queue_bytes is {limit}") })
+    /// Goes on whether or not anyone waits to be told.
+    fn store(self: &Arc<Self>, operation: Operation, tell: oneshot::Sender<Result<Reply, Error>>) {
+        let (this, awaited) = (self.clone(), self.reports.token());
+        self.queue(operation, move |answer, operation| match answer {
+            Err(down) if down.was_sent => {
+                let (patience, repeated) = (this.settings.timeout, this.clone().repeat(operation.clone()));
+                this.runtime.spawn(async move {
+                    _ = tell.send(timeout(patience, repeated).await.map_err(|_| Error::OutcomeUnknown));
+                    drop(awaited);
+                });
             }
-            _ => None,
-        };
-        if let Some(error) = refusal {
-            return Pending::new(async { Err(error) });
-        }
-        let (this, first_try) = (self.clone(), self.call(operation.clone()));
-        self.begin(self.reports.track_future(async move {
-            let reply = match first_try.await {
-                Err(down) if down.was_sent => {
-                    timeout(this.settings.timeout, this.insist(operation)).await.map_err(|_| <Error>::OutcomeUnknown)?
-                }
-                answered => answered?,
-            };
-            reply.accepted().map(|_| id)
-        }))
+            answer => _ = tell.send(answer.map_err(Down::into_error)),
+        });
+        // So that, if this replica has room, it takes the job in the same call.
+        self.hear_of_work();
     }
 
     pub(crate) fn look(&self, id: KeyDigest) -> impl Future<Output = Result<Record, Error>> + use<> {
@@ -146,14 +151,44 @@ impl Shared {
         Pending::new(async { if reply.await?.accepted()?.is("unknown") { Err(Error::UnknownResult) } else { Ok(()) } })
     }
 
-    /// Waits through any outage.
-    async fn await_end(self: Arc<Self>, id: KeyDigest) -> Result<Bytes, Error> {
-        let mut watcher = self.watch(id);
-        loop {
-            match self.insist(Operation::new("look").id(id)).await.record() {
-                Record::UnderWay(lapses_in) => watcher.changed(lapses_in).await,
-                Record::Ended(envelope) => return envelope,
-                Record::Unknown => return Err(Error::UnknownResult),
+    /// Waits through any outage. A `watcher` must have been made before the record.
+    fn await_end(
+        self: &Arc<Self>,
+        id: KeyDigest,
+        watcher: Option<Watcher>,
+    ) -> impl Future<Output = Result<Bytes, Error>> + use<> {
+        let (this, mut watch) = (self.clone(), self.watch_record(id, watcher));
+        async move {
+            loop {
+                if let Some(envelope) = watch.await? {
+                    return Ok(envelope);
+                }
+                watch = this.watch_record(id, None);
+            }
+        }
+    }
+
+    /// Gives the envelope, or `None` when it is time to look again.
+    fn watch_record(
+        self: &Arc<Self>,
+        id: KeyDigest,
+        watcher: Option<Watcher>,
+    ) -> impl Future<Output = Result<Option<Bytes>, Error>> + use<> {
+        let (this, look) = (self.clone(), move || Operation::new("look").id(id));
+        let (watcher, looked) = match watcher {
+            Some(watcher) => (watcher, None),
+            None => (Watcher::new(self, id), Some(self.call(look()))),
+        };
+        async move {
+            let Some(looked) = looked else { return Ok(watcher.changed(None).await) };
+            let reply = match looked.await {
+                Ok(reply) => Some(reply),
+                Err(_) => this.on_own_runtime(this.clone().repeat(look())).await,
+            };
+            match reply.ok_or(Error::Closed { started: true })?.record() {
+                Record::UnderWay(lapses_in) => Ok(watcher.changed(lapses_in).await),
+                Record::Ended(envelope) => envelope.map(Some),
+                Record::Unknown => Err(Error::UnknownResult),
             }
         }
     }
@@ -183,13 +218,17 @@ impl<S> DurableQueue<S> {
     /// mid-call, and the job may have been stored.
     pub fn submit<J: Job<State = S>>(&self, job: impl Into<Submit<J>>) -> Pending<Result<DurableJob<J>, Error>> {
         let (queue, id) = (self.clone(), self.shared.new_id());
-        let stored = Enqueue::new(&self.pool.engine, &job.into(), id, Codec::Cbor).map(|job| self.shared.enqueue(job));
-        Pending::new(async move { Ok(queue.job(DurableId(stored?.await?))) })
+        let enqueued = Enqueue::new(&self.pool.engine, &job.into(), id, Codec::Cbor)
+            .map(|job| (DurableId(job.id), Watcher::new(&self.shared, job.id), self.shared.enqueue(job)));
+        Pending::new(async move {
+            let (id, watcher, stored) = enqueued?;
+            Ok(DurableJob { watcher: stored.await?.then_some(watcher).into(), queue, id, job: PhantomData })
+        })
     }
 
     /// The job with this id, whichever replica submitted it.
     pub fn job<J: Job<State = S>>(&self, id: DurableId) -> DurableJob<J> {
-        DurableJob { queue: self.clone(), id, job: PhantomData }
+        DurableJob { queue: self.clone(), id, watcher: None.into(), job: PhantomData }
     }
 
     /// The queue's counts, and the replicas that are connected.
@@ -225,6 +264,8 @@ impl<S> Debug for DurableQueue<S> {
 pub struct DurableJob<J: Job> {
     queue: DurableQueue<J::State>,
     id: DurableId,
+    /// It has listened since before the job was stored, which saves the first wait a look.
+    watcher: Mutex<Option<Watcher>>,
     job: PhantomData<fn() -> J>,
 }
 
@@ -236,18 +277,16 @@ impl<J: Job> DurableJob<J> {
 
     /// Waits for the outcome, also through an outage of Redis.
     pub fn outcome(&self) -> Pending<Result<J::Output, Error<J::Error>>> {
-        let (shared, pool) = (&self.queue.shared, self.queue.pool.clone());
-        let ended = AbortOnDropHandle::new(shared.runtime.spawn(shared.clone().await_end(self.id.0)));
-        Pending::new(
-            async move { read::<J>(&pool.engine, ended.await.unwrap_or(Err(Error::Closed { started: true }))) },
-        )
+        let (queue, id, watcher) = (self.queue.clone(), self.id.0, self.watcher.lock().take());
+        let ended = queue.shared.await_end(id, watcher);
+        Pending::new(async move { read::<J>(&queue.pool.engine, ended.await) })
     }
 
     /// The outcome if the job has ended, and `None` while it waits or runs.
     pub fn try_outcome(&self) -> Pending<Outcome<Option<J::Output>, J::Error>> {
         let (record, pool) = (self.queue.shared.look(self.id.0), self.queue.pool.clone());
         Pending::new(async move {
-            match record.await.map_err(Error::widen::<J::Error>)? {
+            match record.await.map_err(Error::widen)? {
                 Record::UnderWay(_) => Ok(None),
                 Record::Ended(envelope) => read::<J>(&pool.engine, envelope).map(Some),
                 Record::Unknown => Err(Error::UnknownResult),
@@ -268,8 +307,8 @@ impl<J: Job> Debug for DurableJob<J> {
 }
 
 fn read<J: Job>(engine: &Engine, envelope: Result<Bytes, Error>) -> Outcome<J::Output, J::Error> {
-    let portable = engine.jobs.portable::<J>().ok_or(Error::<J::Error>::Unregistered { name: type_name::<J>() })?;
-    portable.outcome(match Frame::new(envelope.map_err(Error::widen::<J::Error>)?).read(Limits::NONE) {
+    let portable = engine.jobs.portable::<J>().ok_or(Error::Unregistered { name: type_name::<J>() })?;
+    portable.outcome(match Frame::new(envelope.map_err(Error::widen)?).read(Limits::NONE) {
         Ok(Incoming::Envelope(Envelope::Result { payload, .. }, _)) => Ok(payload),
         Ok(Incoming::Envelope(Envelope::Error { failure, .. }, payload)) => Err((failure.into_error(), payload)),
         _ => Err((stored::unreadable("it is not an outcome"), None)),

@@ -3,7 +3,6 @@
 //! The pool's own table still joins and replays its own callers. Whoever is first there must also get
 //! the key from Redis, and holds it under a lease until the table hears how the work ended.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,6 +13,7 @@ use tokio::task::AbortHandle;
 
 use super::Shared;
 use super::operation::{Operation, Record};
+use super::watchers::Watcher;
 use crate::Error;
 use crate::ledger::{Fingerprint, KeyDigest, KeyedCaller, Landing};
 
@@ -70,7 +70,7 @@ impl Shared {
             let operation = Operation::new("claim").id(caller.key).with(fingerprint.to_bytes()).with(&claim.token);
             self.call(operation.flag(starts))
         });
-        let reply = asked.ok_or(Error::<Infallible>::Cancelled { started: false })?.await?.accepted()?;
+        let reply = asked.ok_or(Error::Cancelled { started: false })?.await?.accepted()?;
         if reply.is("granted") {
             self.claims.claims.lock().entry(caller.number).and_modify(|claim| claim.is_granted = true);
             self.claims.first_lease.notify_one();
@@ -93,10 +93,10 @@ impl Shared {
     ) {
         let this = self.clone();
         let asking = self.runtime.spawn(async move {
-            let mut watcher = this.watch(caller.key);
             then(loop {
+                let watcher = Watcher::new(&this, caller.key);
                 match this.claim(caller, fingerprint, false).await {
-                    Ok(Claimed::Held(lapses_in)) => watcher.changed(lapses_in).await,
+                    Ok(Claimed::Held(lapses_in)) => _ = watcher.changed(lapses_in).await,
                     Ok(Claimed::Granted) => break Ok(None),
                     Ok(Claimed::Settled(envelope)) => break Ok(Some(envelope)),
                     Err(error) => break Err(error),
@@ -112,6 +112,11 @@ impl Shared {
         self.record_start(caller.key, &token.unwrap_or_default())
     }
 
+    /// It is tried once, since a repeat could free the key's next use.
+    pub(crate) fn forget_settled(&self, key: KeyDigest) {
+        self.queue(Operation::new("forget").id(key), |_, _| ());
+    }
+
     pub(crate) fn landed(self: &Arc<Self>, caller: KeyedCaller, landing: &Landing) {
         let (name, envelope) = match landing {
             Landing::Interrupt(_) => return,
@@ -121,6 +126,6 @@ impl Shared {
         let Some(claim) = self.claims.claims.lock().remove(&caller.number) else { return };
         claim.asking.inspect(AbortHandle::abort);
         // Also for a claim that was cut off, since it may have been granted.
-        self.report(Operation::new(name).id(claim.key).with(claim.token).with(envelope));
+        self.report(Operation::new(name).id(claim.key).with(claim.token).value(envelope));
     }
 }

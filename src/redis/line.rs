@@ -1,10 +1,13 @@
-//! The one connection to Redis. Operations that queue up while batches are away go as the next batch.
+//! The connection to Redis. Operations that queue up while batches are away go as the next batch.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
+use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, PushInfo, PushKind, RedisError,
@@ -17,7 +20,6 @@ use super::Shared;
 use super::operation::{self, Operation, Reply, millis, number};
 use crate::Error;
 use crate::history::Severity;
-use crate::ledger::KeyDigest;
 use crate::policy::doubling_delay;
 use crate::settings::Settings;
 
@@ -25,23 +27,58 @@ const SCRIPT: &str = concat!(
     include_str!("lua/buffer.lua"),
     include_str!("lua/store.lua"),
     include_str!("lua/keys.lua"),
+    include_str!("lua/jobs.lua"),
     include_str!("lua/queue.lua"),
     include_str!("lua/batch.lua")
 );
 
 /// In the script's order.
-const KEYS: [&str; 11] =
-    ["meta", "records", "outcomes", "expiry", "kept", "payloads", "ready", "due", "dead", "dead-records", "replicas"];
+const KEYS: [&str; 12] = [
+    "meta",
+    "records",
+    "values",
+    "expiry",
+    "kept",
+    "ready",
+    "runs",
+    "leases",
+    "due",
+    "dead",
+    "dead-records",
+    "replicas",
+];
 
 /// Redis does nothing else during a batch.
 const MOST_IN_A_BATCH: usize = 256;
 const BYTES_THAT_END_A_BATCH: usize = 4 << 20;
 /// So that Redis works on one while this side works on another.
 const MOST_BATCHES_AWAY: usize = 2;
+const SETTLED: Duration = Duration::from_secs(1);
 
 pub(super) struct Queued {
-    pub(super) operation: Operation,
-    pub(super) reply: oneshot::Sender<Result<Reply, Down>>,
+    operation: Operation,
+    /// Called once, whatever becomes of the operation.
+    then: Option<Then>,
+}
+
+type Then = Box<dyn FnOnce(Result<Reply, Down>, &Operation) + Send + Sync>;
+
+impl Queued {
+    pub(super) fn new(operation: Operation, then: Then) -> Self {
+        Queued { operation, then: Some(then) }
+    }
+
+    fn answer(&mut self, reply: impl FnOnce() -> Result<Reply, Down>) {
+        if let Some(then) = self.then.take() {
+            then(reply(), &self.operation);
+        }
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.answer(|| Err(Down { cause: "the connection closed".to_owned(), was_sent: true }));
+    }
 }
 
 /// Redis did not answer.
@@ -52,9 +89,9 @@ pub(super) struct Down {
     pub(super) was_sent: bool,
 }
 
-impl From<Down> for Error {
-    fn from(down: Down) -> Self {
-        Error::Unavailable { cause: format!("Redis cannot be reached: {}", down.cause) }
+impl Down {
+    pub(super) fn into_error(self) -> Error {
+        Error::Unavailable { cause: format!("Redis cannot be reached: {}", self.cause) }
     }
 }
 
@@ -63,15 +100,23 @@ pub(super) struct Line {
     script: Script,
     /// The braces put all of a pool's keys in one slot of a cluster.
     prefix: String,
+    keys: [String; KEYS.len()],
     limits: Vec<String>,
     seed: ConnectionInfo,
     /// The node of a cluster that has the pool's slot, once the seed has said so.
     redirected_to: Option<ConnectionInfo>,
-    /// After an outage, others' leases do not count as lapsed until they have had time to renew them.
+    /// At first and after an outage, others' leases do not count as lapsed until they have had time to renew them.
     grace_ends: Instant,
+    /// Redis's clock in milliseconds, and when it was read.
+    redis_time: Mutex<Option<(u64, Instant)>>,
 }
 
-type Pushes = mpsc::UnboundedReceiver<PushInfo>;
+/// Redis allows a subscriber only short replies, so that has a connection of its own.
+struct Connections {
+    for_calls: MultiplexedConnection,
+    _subscribed: MultiplexedConnection,
+    pushes: mpsc::UnboundedReceiver<PushInfo>,
+}
 
 impl Line {
     pub(super) fn new(shared: Arc<Shared>, pool: &Settings, seed: ConnectionInfo) -> Self {
@@ -80,14 +125,17 @@ impl Line {
         let limits =
             [&[millis(own.lease), millis(ledger.ttl)][..], &sizes, &[millis(pool.aging.unwrap_or_default())]].concat();
         let name = pool.name.replace('%', "%25").replace('{', "%7B").replace('}', "%7D");
+        let prefix = format!("workpool:{{{name}}}");
         Line {
+            grace_ends: a_lease_from_now(&shared),
             shared,
             script: Script::new(SCRIPT),
-            prefix: format!("workpool:{{{name}}}"),
+            keys: KEYS.map(|key| format!("{prefix}:{key}")),
+            prefix,
             limits,
             seed,
             redirected_to: None,
-            grace_ends: Instant::now(),
+            redis_time: Mutex::default(),
         }
     }
 
@@ -104,32 +152,42 @@ impl Line {
         let (mut first, mut failures) = (Some(first), 0);
         loop {
             let shared = self.shared.clone();
+            let began = Instant::now();
             let error = match refusing(&shared, &mut queued, self.connect()).await {
-                Ok((connection, pushes)) => {
+                Ok(connections) => {
                     self.set_outage(None);
                     (failures, _) = (0, first.take().map(|first| first.send(Ok(()))));
-                    self.converse(connection, pushes, &mut queued).await
+                    self.converse(connections, &mut queued).await
                 }
                 Err(error) => error,
             };
-            if !self.follow_redirection(&error) || failures > 2 {
+            // Servers close idle connections, which is no outage if the next attempt succeeds.
+            let was_hung_up_on =
+                failures == 0 && first.is_none() && error.is_connection_dropped() && began.elapsed() > SETTLED;
+            if !(self.follow_redirection(&error) && failures <= 2 || was_hung_up_on) {
                 self.set_outage(Some(error.to_string()));
                 let is_refusal = error.kind() == ErrorKind::AuthenticationFailed
-                    || matches!(error.code(), Some("FORMAT" | "NOAUTH" | "WRONGPASS" | "NOPERM" | "ERR"));
+                    || matches!(error.code(), Some("FORMAT" | "NOAUTH" | "WRONGPASS" | "NOPERM" | "ERR"))
+                        && !error.to_string().contains("max number of clients");
                 _ = first.take().map(|first| {
                     first.send(if is_refusal { Err(format!("refuses the pool: {error}")) } else { Ok(()) })
                 });
                 let longest = (shared.settings.lease / 4).min(Duration::from_secs(1));
                 let delay = doubling_delay(Duration::from_millis(10), longest, failures, fastrand::f64());
                 refusing(&shared, &mut queued, sleep(delay)).await;
-                self.grace_ends = Instant::now() + shared.settings.lease.min(Duration::from_secs(86_400));
             }
+            self.grace_ends = a_lease_from_now(&shared);
             failures = failures.saturating_add(1);
         }
     }
 
     fn set_outage(&self, cause: Option<String>) {
         let before = self.shared.outage.send_replace(cause.clone());
+        if cause.is_none() || before.is_none() {
+            // Messages may have been missed, and waits for a key that is held elsewhere cannot go on.
+            self.shared.watchers.tell_all();
+            self.shared.hear_of_work();
+        }
         let Some(engine) = self.shared.engine.upgrade().filter(|_| before != cause) else { return };
         match cause {
             Some(cause) => {
@@ -138,9 +196,6 @@ impl Line {
             }
             None => engine.history.note(Severity::Info, "Connected to Redis".to_owned()),
         }
-        // Messages may have been missed, and waits for a key that is held elsewhere cannot go on.
-        self.shared.watchers.lock().values().for_each(|watcher| watcher.send_replace(()));
-        self.shared.hear_of_work();
     }
 
     /// After any other error, the next attempt starts from the seed again.
@@ -162,34 +217,34 @@ impl Line {
         self.redirected_to.is_some()
     }
 
-    async fn connect(&self) -> RedisResult<(MultiplexedConnection, Pushes)> {
+    async fn connect(&self) -> RedisResult<Connections> {
         let ((sender, pushes), timeout) = (mpsc::unbounded_channel(), Some(self.shared.settings.timeout));
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(timeout)
             .set_response_timeout(timeout)
             .set_push_sender(sender);
         let client = Client::open(self.redirected_to.clone().unwrap_or_else(|| self.seed.clone()))?;
-        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+        let connect = || client.get_multiplexed_async_connection_with_config(&config);
+        let (mut for_calls, mut subscribed) = tokio::try_join!(connect(), connect())?;
         for channel in [self.channel(), format!("{}:{}", self.channel(), self.shared.id)] {
-            connection.subscribe(channel).await?;
+            subscribed.subscribe(channel).await?;
         }
         let label = format!("{}, pid {}", gethostname::gethostname().display(), std::process::id());
-        _ = self.invoke(&mut connection, [&Operation::new("join").with(self.shared.id.clone()).with(label)]).await?;
-        Ok((connection, pushes))
+        _ = self.invoke(&mut for_calls, [&Operation::new("join").with(self.shared.id.clone()).with(label)]).await?;
+        Ok(Connections { for_calls, _subscribed: subscribed, pushes })
     }
 
     async fn converse(
         &self,
-        connection: MultiplexedConnection,
-        mut pushes: Pushes,
+        Connections { for_calls, _subscribed, mut pushes }: Connections,
         queued: &mut mpsc::UnboundedReceiver<Queued>,
     ) -> RedisError {
         let listen = async {
-            while let Some(PushInfo { kind, data }) =
+            while let Some(PushInfo { kind, mut data }) =
                 pushes.recv().await.filter(|push| push.kind != PushKind::Disconnection)
             {
-                if let (PushKind::Message, [_, Value::BulkString(message)]) = (kind, &data[..]) {
-                    self.hear(message);
+                if let (PushKind::Message, Some(Value::BulkString(message))) = (kind, data.pop()) {
+                    self.hear(Reply::read(message.into()));
                 }
             }
         };
@@ -206,22 +261,22 @@ impl Line {
                     first = queued.recv(), if away.len() < MOST_BATCHES_AWAY => {
                         // So that whatever else the last replies have set off is in this batch.
                         tokio::task::yield_now().await;
-                        away.push_back(self.send(connection.clone(), gather(first?, queued)));
+                        away.push_back(self.send(for_calls.clone(), gather(first?, queued)));
                     }
                 }
             }
         };
         let error = tokio::select! { biased; error = send => error, () = listen => None };
-        error.unwrap_or_else(|| std::io::Error::other("the connection closed").into())
+        error.unwrap_or_else(|| io::Error::new(io::ErrorKind::ConnectionReset, "the connection closed").into())
     }
 
-    async fn send(&self, mut connection: MultiplexedConnection, batch: Vec<Queued>) -> RedisResult<()> {
+    async fn send(&self, mut connection: MultiplexedConnection, mut batch: Vec<Queued>) -> RedisResult<()> {
         match self.invoke(&mut connection, batch.iter().map(|queued| &queued.operation)).await {
-            Ok(replies) => batch.into_iter().zip(replies).for_each(|(queued, reply)| _ = queued.reply.send(Ok(reply))),
+            Ok(replies) => batch.iter_mut().zip(replies).for_each(|(queued, reply)| queued.answer(|| Ok(reply))),
             Err(error) => {
                 // An error from Redis itself comes before the script has written anything.
                 let down = Down { cause: error.to_string(), was_sent: error.code().is_none() };
-                batch.into_iter().for_each(|queued| _ = queued.reply.send(Err(down.clone())));
+                batch.iter_mut().for_each(|queued| queued.answer(|| Err(down.clone())));
                 return Err(error);
             }
         }
@@ -234,27 +289,35 @@ impl Line {
         operations: impl IntoIterator<Item = &'a Operation, IntoIter: ExactSizeIterator>,
     ) -> RedisResult<impl Iterator<Item = Reply> + 'static> {
         let mut invocation = self.script.prepare_invoke();
-        KEYS.iter().for_each(|key| _ = invocation.key(format!("{}:{key}", self.prefix)));
+        invocation.key(&self.keys);
         invocation.arg(self.channel()).arg(&self.limits).arg(millis(self.grace_ends.duration_since(Instant::now())));
-        let packed: Vec<u8> = invocation.arg(operation::pack(operations.into_iter())).invoke_async(connection).await?;
-        let mut replies = operation::unpack(packed.into())
-            .ok_or_else(|| std::io::Error::other("the script's reply is malformed"))?
+        invocation.arg(self.redis_time.lock().map_or(0, |(time, read)| time + read.elapsed().as_millis() as u64));
+        let (packed, long_values) = operation::pack(operations.into_iter());
+        let parts: Vec<Vec<u8>> = invocation.arg(packed).arg(long_values).invoke_async(connection).await?;
+        let mut replies = operation::unpack(&parts.into_iter().map(Bytes::from).collect::<Vec<_>>())
+            .ok_or_else(|| io::Error::other("the script's reply is malformed"))?
             .into_iter();
-        self.shared.set_next_due(replies.next().and_then(|mut first| first.duration()));
+        let mut first = replies.next().unwrap_or_default();
+        self.shared.bring_due_forward(first.duration());
+        *self.redis_time.lock() = first.number().map(|time| (time, Instant::now()));
         Ok(replies)
     }
 
-    /// A message says whether there are new jobs, and then lists the records that have ended.
-    fn hear(&self, message: &[u8]) {
-        let Some((&has_work, ids)) = message.split_first() else { return };
-        if has_work == b'w' {
+    fn hear(&self, mut message: Reply) {
+        if message.flag() {
             self.shared.hear_of_work();
         }
-        for id in ids.as_chunks().0.iter().copied().map(KeyDigest) {
-            self.shared.watchers.lock().get(&id).inspect(|watcher| watcher.send_replace(()));
+        self.shared.bring_due_forward(message.duration());
+        while message.has_more() {
+            let (id, output) = (message.id(), message.bytes());
+            self.shared.watchers.tell(id, Some(output).filter(|output| !output.is_empty()));
             self.shared.check_lease(id);
         }
     }
+}
+
+fn a_lease_from_now(shared: &Shared) -> Instant {
+    Instant::now() + shared.settings.lease.min(Duration::from_secs(86_400))
 }
 
 fn gather(first: Queued, queued: &mut mpsc::UnboundedReceiver<Queued>) -> Vec<Queued> {
@@ -277,9 +340,9 @@ async fn refusing<T>(
     let outage = shared.outage.borrow().clone();
     let refuse = async {
         while let Some(cause) = &outage
-            && let Some(queued) = queued.recv().await
+            && let Some(mut queued) = queued.recv().await
         {
-            _ = queued.reply.send(Err(Down { cause: cause.clone(), was_sent: false }));
+            queued.answer(|| Err(Down { cause: cause.clone(), was_sent: false }));
         }
         std::future::pending().await
     };

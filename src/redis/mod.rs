@@ -1,6 +1,6 @@
 //! What replicas of a pool share through Redis: their idempotency keys, and a durable queue.
 //!
-//! Every change is an operation of the script in `lua/`, sent in batches down one connection.
+//! Every change is an operation of the script in `lua/`, sent in batches.
 
 mod durable;
 mod keys;
@@ -9,18 +9,19 @@ mod operation;
 mod overview;
 mod replica;
 mod settings;
+mod watchers;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use foldhash::HashMap;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 pub(crate) use self::durable::Enqueue;
 pub use self::durable::{DurableId, DurableJob, DurableQueue};
@@ -32,6 +33,7 @@ use self::operation::{Operation, Reply};
 pub use self::overview::{DeadLetter, SharedStats};
 use self::replica::Replica;
 pub use self::settings::Redis;
+use self::watchers::Watchers;
 use crate::engine::Engine;
 use crate::ledger::KeyDigest;
 use crate::secret::random_id;
@@ -51,8 +53,7 @@ pub(crate) struct Shared {
     operations: mpsc::UnboundedSender<Queued>,
     /// Why Redis cannot be reached, while it cannot.
     outage: watch::Sender<Option<String>>,
-    /// Those who wait for a record to change.
-    watchers: Mutex<HashMap<KeyDigest, watch::Sender<()>>>,
+    watchers: Watchers,
     claims: Claims,
     replica: Replica,
     /// Makes the replica look at what it holds, and at its room.
@@ -101,7 +102,7 @@ impl Redis {
                 runtime: runtime.handle().clone(),
                 operations,
                 outage: watch::Sender::new(Some("it has yet to connect".to_owned())),
-                watchers: Mutex::default(),
+                watchers: Watchers::default(),
                 claims: Claims::default(),
                 replica: Replica::default(),
                 nudged: Notify::new(),
@@ -122,35 +123,11 @@ impl Redis {
                 _ = tokio::time::timeout(TIME_FOR_LAST_REPORTS, shared.reports.wait()).await;
             });
             runtime.shutdown_background();
+            shared.watchers.tell_all();
         })?;
         started.recv().expect("the thread says how its start went")?;
         let first_attempt = async move { first_attempt.await.unwrap_or(Ok(())).map_err(refuse) };
         Ok((Connected { closed, thread: Some(thread) }, Pending::new(first_attempt)))
-    }
-}
-
-/// Hears that a record may have changed since it was made.
-struct Watcher<'a> {
-    shared: &'a Shared,
-    id: KeyDigest,
-    changes: watch::Receiver<()>,
-}
-
-impl Drop for Watcher<'_> {
-    fn drop(&mut self) {
-        // Receivers are made and dropped under this lock, or the last two could each leave it to the other.
-        let mut watchers = self.shared.watchers.lock();
-        drop(std::mem::replace(&mut self.changes, watch::channel(()).1));
-        if watchers.get(&self.id).is_some_and(watch::Sender::is_closed) {
-            watchers.remove(&self.id);
-        }
-    }
-}
-
-impl Watcher<'_> {
-    /// Also ends after `at_most`, when a lease would have lapsed.
-    async fn changed(&mut self, at_most: Option<Duration>) {
-        _ = tokio::time::timeout(at_most.unwrap_or(Duration::MAX), self.changes.changed()).await;
     }
 }
 
@@ -162,11 +139,7 @@ impl Shared {
 
     /// As good as random, since nobody outside Redis knows this replica's id.
     fn new_id(&self) -> KeyDigest {
-        KeyDigest::of(format!("{}{}", self.id, self.tokens.fetch_add(1, Relaxed)).as_bytes())
-    }
-
-    fn watch(&self, id: KeyDigest) -> Watcher<'_> {
-        Watcher { shared: self, id, changes: self.watchers.lock().entry(id).or_default().subscribe() }
+        KeyDigest::of(&[self.id.as_bytes(), &self.tokens.fetch_add(1, Relaxed).to_le_bytes()].concat())
     }
 
     pub(crate) fn nudge(&self) {
@@ -175,41 +148,53 @@ impl Shared {
 
     /// Fails at once while Redis is known to be out of reach.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        self.outage.borrow().clone().map_or(Ok(()), |cause| Err(Down { cause, was_sent: false }.into()))
+        self.outage.borrow().clone().map_or(Ok(()), |cause| Err(Down { cause, was_sent: false }.into_error()))
+    }
+
+    /// For a future with timers, whose caller may have no runtime. Gives `None` if the pool closes first.
+    fn on_own_runtime<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        future: F,
+    ) -> impl Future<Output = Option<T>> + use<T, F> {
+        AbortOnDropHandle::new(self.runtime.spawn(future)).map(Result::ok)
     }
 
     /// Queues the operation now, behind all that were queued before.
-    fn call(&self, operation: Operation) -> impl Future<Output = Result<Reply, Down>> + use<> {
+    fn queue(&self, operation: Operation, then: impl FnOnce(Result<Reply, Down>, &Operation) + Send + Sync + 'static) {
+        _ = self.operations.send(Queued::new(operation, Box::new(then)));
+    }
+
+    fn call(&self, operation: Operation) -> impl Future<Output = Result<Reply, Error>> + use<> {
         let (reply, replied) = oneshot::channel();
-        _ = self.operations.send(Queued { operation, reply });
-        async {
-            replied.await.unwrap_or_else(|_| Err(Down { cause: "the connection closed".to_owned(), was_sent: true }))
-        }
+        self.queue(operation, |answer, _| _ = reply.send(answer));
+        replied.map(|answer| answer.expect("every operation is answered").map_err(Down::into_error))
     }
 
-    /// As `call`, but tries again until Redis answers. Every operation is safe to repeat.
-    fn insist(self: &Arc<Self>, operation: Operation) -> impl Future<Output = Reply> + use<> {
-        let (this, mut attempt) = (self.clone(), self.call(operation.clone()));
-        async move {
-            loop {
-                if let Ok(reply) = attempt.await {
-                    return reply;
-                }
-                tokio::time::sleep(BETWEEN_TRIES).await;
-                _ = this.outage.subscribe().wait_for(Option::is_none).await;
-                attempt = this.call(operation.clone());
+    /// Tries a failed operation again until Redis answers. Every operation is safe to repeat.
+    async fn repeat(self: Arc<Self>, operation: Operation) -> Reply {
+        loop {
+            _ = self.outage.subscribe().wait_for(Option::is_none).await;
+            if let Ok(reply) = self.call(operation.clone()).await {
+                return reply;
             }
+            tokio::time::sleep(BETWEEN_TRIES).await;
         }
     }
 
-    /// As `insist`, with nobody to hear the reply but a close, which waits for it.
+    /// For an operation that must get through, and whose reply only a close waits for.
     fn report(self: &Arc<Self>, operation: Operation) {
-        self.reports.spawn_on(self.insist(operation), &self.runtime);
+        let (this, awaited) = (self.clone(), self.reports.token());
+        self.queue(operation, move |answer, operation| {
+            if answer.is_err() {
+                this.reports.spawn_on(this.clone().repeat(operation.clone()), &this.runtime);
+            }
+            drop(awaited);
+        });
     }
 
     /// Resolves once the operations that are queued now have been tried.
     pub(crate) fn flush(&self) -> impl Future<Output = ()> + use<> {
-        let tried = self.call(Operation::new("look").id(KeyDigest::default()));
+        let tried = self.call(Operation::new("look"));
         async { _ = tried.await }
     }
 

@@ -1,14 +1,15 @@
-//! The script's operations and their replies, which are both lists of byte strings.
+//! The script's operations and their replies, which are made of byte strings.
 //!
 //! They cross as MessagePack, which the script reads and writes far faster than it does arguments and arrays.
+//! A long string goes beside it, and its index takes its place.
 
 use std::str::FromStr;
 use std::time::Duration;
 use std::vec;
 
 use bytes::Bytes;
-use rmp::decode::{read_array_len, read_str_len};
-use rmp::encode::{write_array_len, write_str_len};
+use rmp::decode::{read_array_len, read_int, read_str_len};
+use rmp::encode::{write_array_len, write_str_len, write_uint};
 
 use crate::ledger::KeyDigest;
 use crate::wire::stored;
@@ -16,33 +17,56 @@ use crate::{Error, Failure};
 
 /// Lua counts in doubles, which hold this and sums of it exactly.
 const LARGEST_NUMBER: u128 = 1 << 48;
+const LONGEST_PACKED: usize = 1024;
 
 #[derive(Clone)]
 pub(super) struct Operation {
-    fields: u32,
-    packed: Vec<u8>,
+    /// Its name, and whatever it is likely to have in common with others.
+    terms: Vec<u8>,
+    id: KeyDigest,
+    value: Bytes,
 }
 
 const INFALLIBLE: &str = "a Vec takes any write";
 
-pub(super) fn pack<'a>(operations: impl ExactSizeIterator<Item = &'a Operation>) -> Vec<u8> {
-    let mut batch = Vec::new();
-    write_array_len(&mut batch, operations.len() as u32).expect(INFALLIBLE);
-    for Operation { fields, packed } in operations {
-        write_array_len(&mut batch, *fields).expect(INFALLIBLE);
-        batch.extend_from_slice(packed);
-    }
-    batch
+fn write_field(packed: &mut Vec<u8>, field: &[u8]) {
+    write_str_len(packed, field.len() as u32).expect(INFALLIBLE);
+    packed.extend_from_slice(field);
 }
 
-pub(super) fn unpack(packed: Bytes) -> Option<Vec<Reply>> {
+/// Gives the MessagePack, and the long values that go after it.
+pub(super) fn pack<'a>(operations: impl ExactSizeIterator<Item = &'a Operation>) -> (Vec<u8>, Vec<&'a [u8]>) {
+    let (mut batch, mut long) = (Vec::new(), Vec::new());
+    write_array_len(&mut batch, 3 * operations.len() as u32).expect(INFALLIBLE);
+    for Operation { terms, id, value } in operations {
+        write_field(&mut batch, terms);
+        write_field(&mut batch, &id.0);
+        if value.len() <= LONGEST_PACKED {
+            write_field(&mut batch, value);
+        } else {
+            long.push(&value[..]);
+            write_uint(&mut batch, long.len() as u64).expect(INFALLIBLE);
+        }
+    }
+    (batch, long)
+}
+
+/// `parts` is the MessagePack, and then the long values.
+pub(super) fn unpack(parts: &[Bytes]) -> Option<Vec<Reply>> {
+    let rest = &mut &parts.first()?[..];
+    (0..read_array_len(rest).ok()?).map(|_| read_reply(rest, parts)).collect()
+}
+
+fn read_reply(rest: &mut &[u8], parts: &[Bytes]) -> Option<Reply> {
     let field = |rest: &mut &[u8]| {
-        let len = read_str_len(rest).ok()?;
-        Some(packed.slice_ref(rest.split_off(..len as usize)?))
+        let whole = *rest;
+        if let Ok(len) = read_str_len(rest) {
+            return Some(parts[0].slice_ref(rest.split_off(..len as usize)?));
+        }
+        *rest = whole;
+        parts.get(read_int::<usize, _>(rest).ok()?).cloned()
     };
-    let reply = |rest: &mut &[u8]| (0..read_array_len(rest).ok()?).map(|_| field(rest)).collect::<Option<Vec<_>>>();
-    let rest = &mut &packed[..];
-    (0..read_array_len(rest).ok()?).map(|_| Some(Reply(reply(rest)?.into_iter()))).collect()
+    Some(Reply((0..read_array_len(rest).ok()?).map(|_| field(rest)).collect::<Option<Vec<_>>>()?.into_iter()))
 }
 
 pub(super) fn number(value: impl TryInto<u128>) -> String {
@@ -56,26 +80,28 @@ pub(super) fn millis(duration: Duration) -> String {
 
 impl Operation {
     pub(super) fn new(name: &'static str) -> Self {
-        Operation { fields: 0, packed: Vec::with_capacity(128) }.with(name)
+        Operation { terms: Vec::with_capacity(64), id: KeyDigest::default(), value: Bytes::new() }.with(name)
     }
 
     pub(super) fn len(&self) -> usize {
-        self.packed.len()
+        self.terms.len() + self.value.len()
     }
 
     pub(super) fn renew(id: KeyDigest, token: &str, starts: bool) -> Self {
         Operation::new("renew").id(id).with(token).flag(starts)
     }
 
-    pub(super) fn with(mut self, field: impl AsRef<[u8]>) -> Self {
-        write_str_len(&mut self.packed, field.as_ref().len() as u32).expect(INFALLIBLE);
-        self.packed.extend_from_slice(field.as_ref());
-        self.fields += 1;
+    pub(super) fn with(mut self, term: impl AsRef<[u8]>) -> Self {
+        write_field(&mut self.terms, term.as_ref());
         self
     }
 
     pub(super) fn id(self, id: KeyDigest) -> Self {
-        self.with(id.0)
+        Operation { id, ..self }
+    }
+
+    pub(super) fn value(self, value: Bytes) -> Self {
+        Operation { value, ..self }
     }
 
     pub(super) fn flag(self, is_set: bool) -> Self {
@@ -83,6 +109,7 @@ impl Operation {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Reply(vec::IntoIter<Bytes>);
 
 /// What has become of a key or a durable job.
@@ -94,6 +121,12 @@ pub(crate) enum Record {
 }
 
 impl Reply {
+    /// One that stands alone, such as an announcement. It is empty if it is malformed.
+    pub(super) fn read(packed: Bytes) -> Self {
+        let parts = [packed];
+        read_reply(&mut &parts[0][..], &parts).unwrap_or_default()
+    }
+
     pub(super) fn is(&self, word: &str) -> bool {
         self.0.as_slice().first().is_some_and(|first| first == word.as_bytes())
     }
@@ -104,6 +137,10 @@ impl Reply {
 
     pub(super) fn bytes(&mut self) -> Bytes {
         self.0.next().unwrap_or_default()
+    }
+
+    pub(super) fn flag(&mut self) -> bool {
+        !self.bytes().is_empty()
     }
 
     pub(super) fn text(&mut self) -> String {
@@ -124,8 +161,11 @@ impl Reply {
 
     /// Passes on any reply but a refusal.
     pub(super) fn accepted(self) -> Result<Reply, Error> {
+        let unavailable = |cause: &str| Error::Unavailable { cause: cause.to_owned() };
         match () {
             () if self.is("reused") => Err(Error::KeyReused),
+            () if self.is("claimed") => Err(unavailable("its key is held by a job that a replica has yet to start")),
+            () if self.is("out_of_memory") => Err(unavailable("Redis has reached its maxmemory")),
             () if self.is("ledger_full") => Err(Error::LedgerFull),
             () if self.is("queue_full") => Err(Error::QueueFull { retry_after: Duration::from_secs(5) }),
             () => Ok(self),
@@ -133,12 +173,12 @@ impl Reply {
     }
 
     pub(super) fn record(mut self) -> Record {
-        match self.text().as_str() {
-            "held" => return Record::UnderWay(self.duration()),
-            "ended" => {}
+        match &self.bytes()[..] {
+            b"held" => return Record::UnderWay(self.duration()),
+            b"ended" => {}
             _ => return Record::Unknown,
         }
-        let (code, started, envelope) = (self.text(), !self.bytes().is_empty(), self.bytes());
+        let (code, started, envelope) = (self.text(), self.flag(), self.bytes());
         let message = "it keeps killing its replica".to_owned();
         Record::Ended(match code.as_str() {
             "" if envelope.is_empty() => Err(Error::KeySpent(None)),

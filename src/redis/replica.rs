@@ -82,10 +82,12 @@ impl Shared {
         self.nudge();
     }
 
-    pub(super) fn set_next_due(&self, wait: Option<Duration>) {
-        let due = wait.map(|wait| Instant::now() + wait.min(NEVER));
-        let before = std::mem::replace(&mut *self.replica.next_due.lock(), due);
-        if due.is_some_and(|due| before.is_none_or(|before| due < before)) {
+    /// Replies and announcements can overtake each other, so neither puts the time back.
+    pub(super) fn bring_due_forward(&self, wait: Option<Duration>) {
+        let Some(due) = wait.map(|wait| Instant::now() + wait.min(NEVER)) else { return };
+        let mut known = self.replica.next_due.lock();
+        if known.is_none_or(|known| due < known) {
+            *known = Some(due);
             self.nudge();
         }
     }
@@ -93,13 +95,9 @@ impl Shared {
     pub(super) async fn take_jobs(self: &Arc<Self>, engine: &Arc<Engine>) {
         let (kinds, per_worker) = (engine.jobs.kinds(), engine.settings.queue.async_jobs_per_worker);
         loop {
-            let (all, async_jobs, has_suspect) = {
+            let (all, async_jobs) = {
                 let held = self.replica.held.lock();
-                (
-                    held.len(),
-                    held.values().filter(|held| held.is_async).count(),
-                    held.values().any(|held| held.is_suspect),
-                )
+                (held.len(), held.values().filter(|held| held.is_async).count())
             };
             let (held, now) = (all - async_jobs + async_jobs / per_worker, clock::now());
             let (most, ahead) = engine.update(|queue| wanted(queue, all, now));
@@ -116,10 +114,11 @@ impl Shared {
             let room = if kinds.is_empty() { 0 } else { most.saturating_sub(held) };
             let is_due = self.replica.next_due.lock().take_if(|due| *due <= Instant::now()).is_some();
             if room > ahead / 4 && self.replica.may_have_work.swap(false, Relaxed) {
-                let token = self.new_token();
+                let (token, has_suspect) =
+                    (self.new_token(), self.replica.held.lock().values().any(|held| held.is_suspect));
                 let take = Operation::new("take").with(&token).with(number(room)).flag(!has_suspect);
                 if let Ok(mut taken) = self.call(kinds.iter().fold(take, Operation::with)).await {
-                    self.replica.may_have_work.fetch_or(taken.has_more(), Relaxed);
+                    self.replica.may_have_work.fetch_or(taken.flag(), Relaxed);
                     while taken.has_more() {
                         self.run(engine, &token, &mut taken);
                     }
@@ -139,7 +138,9 @@ impl Shared {
     /// Hands back the jobs that were taken before this time and have not started.
     fn give_back(&self, engine: &Engine, taken_before: Time) {
         let old = |(&id, held): (&KeyDigest, &Held)| Some((id, held.place?)).filter(|_| held.since < taken_before);
-        let jobs: Vec<_> = self.replica.held.lock().iter().filter_map(old).collect();
+        let mut jobs: Vec<_> = self.replica.held.lock().iter().filter_map(old).collect();
+        // They line up again in the order that they come back.
+        jobs.sort_by_key(|(_, place)| *place);
         for (id, place) in jobs {
             let Place::Job(ticket) = place else { continue };
             let mark = |is_given_back| {
@@ -168,10 +169,9 @@ impl Shared {
 
     /// Admits the next job in `taken`.
     fn run(self: &Arc<Self>, engine: &Arc<Engine>, token: &str, taken: &mut Reply) {
-        let (id, attempt, attempts) = (taken.id(), taken.number().unwrap_or(1), taken.number().unwrap_or(1));
-        let priority = taken.number();
-        let (backoff, timeout, flags, frame) =
-            (taken.text(), taken.duration(), taken.text(), Frame::new(taken.bytes()));
+        let (id, mut terms, frame) = (taken.id(), Reply::read(taken.bytes()), Frame::new(taken.bytes()));
+        let (attempt, attempts, priority) = (terms.number().unwrap_or(1), terms.number().unwrap_or(1), terms.number());
+        let (backoff, timeout, flags) = (terms.text(), terms.duration(), terms.text());
         // This replica may still have it from before a lease that lapsed.
         self.drop_job(id, None);
         let incoming = frame.read(Limits::NONE);
@@ -224,7 +224,7 @@ impl Shared {
             }
         });
         self.report(match code.zip(failure) {
-            None => report.with("done").with("").with(reply.into_bytes()),
+            None => report.with("done").value(reply.into_bytes()),
             Some((Code::Cancelled, Failure { started: false, .. })) if held.is_given_back => report.with("unstarted"),
             Some((code @ (Code::Timeout | Code::Cancelled), failure)) => {
                 report.with("cut_short").with(code.name()).flag(failure.started)
@@ -238,7 +238,7 @@ impl Shared {
                 report.with("retry").with(millis(delay))
             }
             Some((code, failure)) => {
-                report.with("dead").with(code.name()).with(reply.into_bytes()).with(excerpt(&failure.message))
+                report.with("dead").with(code.name()).with(excerpt(&failure.message)).value(reply.into_bytes())
             }
         });
         // The next suspect may be taken now.

@@ -239,7 +239,7 @@ fn a_map_at_the_deepest_level_does_without_helpers() {
         if levels == 0 {
             return Ok(cx.map(0..100, state, |n| n)?.len());
         }
-        Ok(cx.wait(cx.spawn(job_fn(move |state, cx| descend(levels - 1, state, cx))), state)?)
+        cx.wait(cx.spawn(job_fn(move |state, cx| descend(levels - 1, state, cx))), state).map_err(Error::flatten)
     }
     assert_eq!(workers(2).send(job_fn(|state, cx| descend(255, state, cx))).wait(), Ok(100));
 }

@@ -24,7 +24,7 @@ impl Job for Sum {
         }
         let middle = start.midpoint(end);
         let (left, right) = (cx.spawn(Sum(start, middle)), cx.spawn(Sum(middle, end)));
-        Ok(cx.wait(left, state)? + cx.wait(right, state)?)
+        Ok(cx.wait(left, state).map_err(Error::flatten)? + cx.wait(right, state).map_err(Error::flatten)?)
     }
 }
 
@@ -37,7 +37,7 @@ impl Job for Chain {
     type Error = Error;
 
     fn run(self, state: &mut (), cx: &JobContext) -> Result<usize, Error> {
-        if self.0 == 0 { Ok(0) } else { Ok(cx.wait(cx.spawn(Chain(self.0 - 1)), state)? + 1) }
+        if self.0 == 0 { Ok(0) } else { Ok(cx.wait(cx.spawn(Chain(self.0 - 1)), state).map_err(Error::flatten)? + 1) }
     }
 }
 
@@ -116,7 +116,7 @@ fn a_waiting_parent_helps_with_its_grandchildren() {
             let grandchild = spawn_elsewhere(cx, job_fn(|_, cx| Ok::<_, Infallible>(cx.worker_id())));
             cx.wait(grandchild, state)
         });
-        Ok::<_, Error>(cx.wait(spawn_elsewhere(cx, child), state)? == cx.worker_id())
+        Ok::<_, Error>(cx.wait(spawn_elsewhere(cx, child), state).map_err(Error::flatten)? == cx.worker_id())
     });
     assert_eq!(pool.send(parent).wait(), Ok(true));
 }
@@ -158,7 +158,7 @@ fn a_waiting_child_does_not_run_its_siblings() {
             cx.wait(cx.spawn(grandchild), state)?;
             Ok::<_, Error>(after.run(state, cx).unwrap())
         });
-        cx.wait(cx.spawn(child), state)?;
+        cx.wait(cx.spawn(child), state).map_err(Error::flatten)?;
         cx.wait(sibling, state)
     });
     pool.send(parent).wait().unwrap();
@@ -328,7 +328,7 @@ fn a_retry_begins_a_new_family() {
 
         fn run(self, state: &mut (), cx: &JobContext) -> Result<u32, Error> {
             let child = job_fn(|_, cx| if cx.attempt() < 2 { Err(Error::LedgerFull) } else { Ok(cx.attempt()) });
-            Ok(cx.wait(cx.spawn(child), state)?)
+            cx.wait(cx.spawn(child), state).map_err(Error::flatten)
         }
     }
     assert_eq!(workers(2).send(Submit::new(Flaky).retry(Retry::attempts(2))).wait(), Ok(2));

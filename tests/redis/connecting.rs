@@ -92,13 +92,28 @@ fn data_in_a_later_format_is_left_alone() {
 }
 
 #[test]
-fn a_full_redis_refuses_new_jobs_and_loses_none() {
+fn a_full_redis_refuses_new_jobs_and_hands_out_the_rest() {
     let server = Server::start();
     let pool = paused(replica(), server.redis());
     let stored = store(&pool, Act::Give(1));
     server.ask::<()>("CONFIG SET maxmemory 1");
     assert_eq!(code(queue(&pool).submit(Act::Give(2)).wait()), "unavailable");
-    server.ask::<()>("CONFIG SET maxmemory 0");
     pool.resume();
     assert_eq!((stored.outcome().wait(), shared(&pool).keys), (Ok(1), 1));
+}
+
+#[test]
+fn a_server_that_closes_idle_connections_causes_no_outage() {
+    logs();
+    let server = Server::with(&["--timeout", "1"]);
+    let pool = server.join(replica().name("often-idle"));
+    let callers = || {
+        std::thread::sleep(SOON);
+        let clients: String = server.ask("CLIENT LIST");
+        clients.lines().find(|client| client.contains(" cmd=evalsha "))?.split(' ').next().map(str::to_owned)
+    };
+    let first = callers();
+    until(|| callers().is_some_and(|caller| Some(caller) != first));
+    assert_eq!(store(&pool, Act::Give(1)).outcome().wait(), Ok(1));
+    assert!(!logs().contains("often-idle"), "{}", logs());
 }

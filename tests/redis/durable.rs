@@ -140,7 +140,7 @@ fn dead_letters_are_bounded_in_bytes_too() {
 #[test]
 fn the_bounds_hold_across_replicas() {
     let server = Server::start();
-    let [first, second] = [(); 2].map(|()| paused(replica(), server.redis().queue_capacity(2).queue_bytes(2000)));
+    let [first, second] = [(); 2].map(|()| paused(replica(), server.redis().queue_capacity(2).queue_bytes(2048)));
     let submit = |pool, len| queue(pool).submit(Act::Record("x".repeat(len).into(), 0)).wait();
     assert_eq!(code(submit(&first, 3000)), "too_large");
     let large = submit(&first, 1500).unwrap();
@@ -231,7 +231,7 @@ fn an_idle_replica_sends_nothing() {
     until(|| {
         thread::sleep(SOON);
         let clients: String = server.ask("CLIENT LIST");
-        clients.lines().any(|client| client.contains(" sub=2 ") && client.contains(" idle=3 "))
+        clients.lines().any(|client| client.contains(" cmd=evalsha ") && client.contains(" idle=3 "))
     });
     assert_eq!(store(&pool, Act::Give(2)).outcome().wait(), Ok(2));
 }
@@ -244,8 +244,50 @@ fn what_has_expired_leaves_nothing_behind() {
     let last = jobs.into_iter().map(|job| job.wait().unwrap()).last().unwrap();
     pool.send(Submit::new(Act::Give(1)).idempotency_key("k")).wait().unwrap();
     until(|| shared(&pool).keys == 0);
-    assert_eq!(code(last.outcome().wait()), "unknown_result");
+    assert_eq!(code(queue(&pool).job::<Act>(last.id()).outcome().wait()), "unknown_result");
     let mut keys: Vec<String> = server.ask("KEYS *");
     keys.sort();
     assert_eq!(keys, ["meta", "replicas"].map(|key| format!("workpool:{{{}}}:{key}", pool.name())));
+}
+
+#[test]
+fn a_key_that_a_waiting_job_may_give_up_acknowledges_no_durable_job() {
+    let server = Server::start();
+    let (pool, job) = (paused(replica(), server.redis()), || Submit::new(Act::Give(1)).idempotency_key("k"));
+    let sent = pool.send(job());
+    until(|| shared(&pool).keys == 1);
+    assert_eq!(code(queue(&pool).submit(job()).wait()), "unavailable");
+    drop(sent);
+    let stored = store(&pool, job());
+    pool.resume();
+    assert_eq!(stored.outcome().wait(), Ok(1));
+}
+
+#[test]
+fn a_dead_letter_is_not_retried_over_a_later_success_of_its_key() {
+    let server = Server::start();
+    let (pool, keyed) = (server.join(replica()), |job| Submit::new(job).idempotency_key("k").release_key_on_failure());
+    let failed = store(&pool, keyed(Act::Panic));
+    assert_eq!(code(failed.outcome().wait()), "panicked");
+    assert_eq!(store(&pool, keyed(Act::Give(1))).outcome().wait(), Ok(1));
+    assert_eq!(code(queue(&pool).retry_dead_letter(failed.id()).wait()), "key_reused");
+}
+
+#[test]
+fn a_job_may_be_longer_than_what_redis_lets_a_subscriber_be_sent() {
+    #[derive(Serialize, Deserialize)]
+    struct Echo(bytes::Bytes);
+    impl Job for Echo {
+        type State = ();
+        type Output = bytes::Bytes;
+        type Error = Infallible;
+
+        fn run(self, _: &mut (), _: &JobContext) -> Result<bytes::Bytes, Infallible> {
+            Ok(self.0)
+        }
+    }
+    let server = Server::with(&["--client-output-buffer-limit", "pubsub", "1mb", "1mb", "60"]);
+    let pool = server.join(one_worker().jobs(JobRegistry::new().register::<Echo>("echo")));
+    let stored = queue(&pool).submit(Echo(vec![7; 4 << 20].into())).wait().unwrap();
+    assert_eq!(stored.outcome().wait().unwrap().len(), 4 << 20);
 }

@@ -14,7 +14,7 @@ use crate::support::*;
 fn a_long_job_stays_with_a_live_replica_and_is_taken_from_a_dead_one() {
     serve_if_replica();
     let (server, door) = (Server::start(), Door::new());
-    let (pool, owner) = (paused(replica(), server.redis()), Process::start(&server));
+    let (pool, owner) = (paused(replica(), server.redis().lease(SHORT_LEASE)), Process::start(&server));
     let (job, _held) = (store(&pool, door.job()), door.hold());
     pool.resume();
     assert_eq!(store(&pool, Submit::new(Act::Give(1)).delay(3 * SHORT_LEASE)).outcome().wait(), Ok(1));
@@ -27,10 +27,26 @@ fn a_long_job_stays_with_a_live_replica_and_is_taken_from_a_dead_one() {
 }
 
 #[test]
+fn a_stall_of_redis_costs_a_live_replica_no_job() {
+    let (server, door) = (Server::with(&["--enable-debug-command", "yes"]), Door::new());
+    let pool = replica().redis(server.redis().lease(SHORT_LEASE)).start().wait().unwrap();
+    let (job, held) = (store(&pool, Submit::new(door.job()).idempotency_key("k")), door.hold());
+    // Outlasts the grace that a new replica gives.
+    assert_eq!(
+        code(store(&pool, Submit::new(Act::Give(1)).delay(PATIENCE).timeout(2 * SHORT_LEASE)).outcome().wait()),
+        "timeout"
+    );
+    server.ask::<()>(&format!("DEBUG SLEEP {}", 2.0 * SHORT_LEASE.as_secs_f64()));
+    assert_eq!(job.try_outcome().wait(), Ok(None));
+    drop(held);
+    assert!(job.outcome().wait().is_ok());
+}
+
+#[test]
 fn a_stale_owner_cannot_overwrite_the_outcome() {
     serve_if_replica();
     let (server, door) = (Server::start(), Door::new());
-    let (pool, stale) = (paused(replica(), server.redis()), Process::start(&server));
+    let (pool, stale) = (paused(replica(), server.redis().lease(SHORT_LEASE)), Process::start(&server));
     let (job, held) = (store(&pool, door.job()), door.hold());
     stale.signal(Signal::STOP);
     pool.resume();
@@ -48,7 +64,7 @@ fn a_keyed_job_that_had_started_runs_again_only_if_it_may_be_retried() {
     serve_if_replica();
     for attempts in [1, 2] {
         let (server, door) = (Server::start(), Door::new());
-        let (pool, owner) = (paused(replica(), server.redis()), Process::start(&server));
+        let (pool, owner) = (paused(replica(), server.redis().lease(SHORT_LEASE)), Process::start(&server));
         let job = store(&pool, Submit::new(door.job()).idempotency_key("k").retry(Retry::attempts(attempts)));
         let _held = door.hold();
         drop(owner);
@@ -67,7 +83,7 @@ fn a_keyed_job_that_had_started_runs_again_only_if_it_may_be_retried() {
 fn a_job_that_keeps_killing_its_replica_becomes_a_dead_letter_alone() {
     serve_if_replica();
     let server = Server::start();
-    let pool = paused(replica(), server.redis());
+    let pool = paused(replica(), server.redis().lease(SHORT_LEASE));
     let before: Vec<_> = (0..50).map(|number| store(&pool, Act::Give(number))).collect();
     let poison = store(&pool, Act::Die);
     let after: Vec<_> = (0..50).map(|number| store(&pool, Act::Give(number))).collect();

@@ -19,6 +19,10 @@ fn keyed<
     Submit::new(job).idempotency_key(key)
 }
 
+fn with_short_lease(server: &Server) -> Pool {
+    replica().redis(server.redis().lease(SHORT_LEASE)).start().wait().unwrap()
+}
+
 #[test]
 fn a_repeat_on_another_replica_joins_and_a_new_replica_replays() {
     let (server, account) = (Server::start(), Account::gated());
@@ -73,7 +77,7 @@ fn a_failure_is_kept_for_all_and_a_job_that_never_started_frees_its_key_for_all(
 fn when_the_owner_dies_mid_job_the_outcome_is_unknown() {
     serve_if_replica();
     let (server, door) = (Server::start(), Door::new());
-    let (mut owner, pool) = (Process::start(&server), server.join(replica()));
+    let (mut owner, pool) = (Process::start(&server), with_short_lease(&server));
     owner.send_keyed(&door.job());
     let _held = door.hold();
     assert_eq!(
@@ -93,7 +97,7 @@ fn when_the_owner_dies_mid_job_the_outcome_is_unknown() {
 fn an_owner_that_was_only_frozen_still_records_its_outcome() {
     serve_if_replica();
     let (server, door) = (Server::start(), Door::new());
-    let (mut owner, pool) = (Process::start(&server), server.join(replica()));
+    let (mut owner, pool) = (Process::start(&server), with_short_lease(&server));
     owner.send_keyed(&door.job());
     let held = door.hold();
     owner.signal(Signal::STOP);

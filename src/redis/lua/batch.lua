@@ -1,4 +1,3 @@
-
 -- A replica is there for as long as it listens on a channel of its own, which takes no heartbeat.
 local function replicas()
   local present, all = {}, call('HGETALL', REPLICAS)
@@ -13,58 +12,68 @@ local function replicas()
 end
 
 function operations.join(replica, label)
-  replicas()
-  has_written = true
-  call('HSET', REPLICAS, replica, label)
-  return {}
+  return function()
+    replicas()
+    has_written = true
+    call('HSET', REPLICAS, replica, label)
+  end
 end
 
 function operations.overview()
-  local ready = query('ZCARD', READY)
-  local figures = { ready, counts.jobs - counts.leased - ready, counts.leased, query('ZCARD', DEAD), counts.records }
-  for index, figure in ipairs(figures) do
-    figures[index] = text(figure)
+  return function()
+    local figures = { counts.ready, counts.jobs - counts.leased - counts.ready, counts.leased, query('ZCARD', DEAD), counts.records }
+    for index, figure in ipairs(figures) do
+      figures[index] = text[figure]
+    end
+    for _, label in ipairs(replicas()) do
+      figures[#figures + 1] = label
+    end
+    return figures
   end
-  for _, label in ipairs(replicas()) do
-    figures[#figures + 1] = label
-  end
-  return figures
 end
 
--- Whatever has fallen due, in bounded steps, and then each operation: its name and its arguments,
--- of which the first is mostly an id.
+-- Whatever has fallen due, in bounded steps, and then the operations. Each is its name and terms, its id and its value.
 local STEP = 500
-for _, id in ipairs(query('ZRANGE', EXPIRY, 0, text(now), 'BYSCORE', 'LIMIT', 0, STEP)) do
-  forget(id)
-end
-for _, id in ipairs(query('ZRANGE', DUE, 0, text(now), 'BYSCORE', 'LIMIT', 0, STEP)) do
-  attend(id)
-end
+forget_expired(STEP)
+attend_to_what_is_due(STEP)
 
-local batch, ids, replies = unpack_record(ARGV[OPERATIONS]), {}, { {} }
-for _, operation in ipairs(batch) do
-  ids[#ids + 1] = operation[2]
+local batch, ids, outcomes_wanted, LOOK = unpack_all(ARGV[OPERATIONS]), {}, {}, pack('look')
+for index = 1, #batch / 3 do
+  ids[index] = batch[3 * index - 1]
 end
 prefetch(RECORDS, ids)
-for index, operation in ipairs(batch) do
-  replies[index + 1] = operations[operation[1]](unpack(operation, 2))
+for index = 1, #ids do
+  if batch[3 * index - 2] == LOOK and (read(RECORDS, ids[index]) or NOTHING).ended then
+    outcomes_wanted[#outcomes_wanted + 1] = ids[index]
+  end
 end
+prefetch(VALUES, outcomes_wanted)
+
+local function prepare(name, ...)
+  return operations[name](...)
+end
+local prepared, replies = remembered(function(terms) return prepare(unpack_all(terms)) end), { NOTHING }
+for index = 1, #ids do
+  local value = batch[3 * index]
+  value = type(value) == 'number' and ARGV[OPERATIONS + value] or value
+  replies[index + 1] = prepared[batch[3 * index - 2]](ids[index], value) or NOTHING
+end
+
+if ended_for_good[1] then
+  list_ended(table.concat(ended_for_good))
+end
+drop_oldest_outcomes(4 * STEP)
 for _, key in ipairs(KEYS) do
   flush(key)
 end
-
 if has_written then
-  local fields = { 'format', FORMAT }
-  for _, name in ipairs(COUNTS) do
-    fields[#fields + 1] = name
-    fields[#fields + 1] = text(counts[name])
-  end
-  call('HSET', META, unpack(fields))
+  call('HSET', META, 'format', FORMAT, 'counts', pack(counts))
 end
-if has_work or #changed_ids > 0 then
-  call('PUBLISH', channel, (has_work and 'w' or '-') .. table.concat(changed_ids))
+local next_due = call('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
+announcement[1], announcement[2] = has_enlisted and counts.ready > 0 and '1' or '', next_due and text[max(next_due - now, 0)] or ''
+if has_enlisted or announcement[3] then
+  call('PUBLISH', channel, pack(announcement))
 end
--- The first reply says how long it is until something next falls due.
-local next_due = query('ZRANGE', DUE, 0, 0, 'WITHSCORES')[2]
-replies[1][1] = next_due and text(max(next_due - now, 0))
-return pack(replies)
+replies[1] = { announcement[2], text[now] }
+reply[1] = pack(replies)
+return reply
