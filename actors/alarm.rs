@@ -1,6 +1,5 @@
 //! An actor's one timer, which the rest of the pool can also set off through a bell.
 
-use std::future::{Pending, pending};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
@@ -26,13 +25,13 @@ impl Alarm {
         Alarm { bell, due: Time::NEVER, sleep: Box::pin(sleep(Duration::ZERO)) }
     }
 
-    /// Compares instants, because a flooded mailbox can keep tokio's timer from firing.
-    fn is_due(&mut self, cx: &mut task::Context<'_>) -> bool {
+    /// Compares instants, because a flood of mail makes tokio's timer late.
+    pub(super) fn is_due(&mut self, cx: &mut task::Context<'_>) -> bool {
         self.bell.has_rung(cx)
             || self.due != Time::NEVER && (self.due <= clock::now() || self.sleep.as_mut().poll(cx).is_ready())
     }
 
-    fn set(&mut self, due: Time, cx: &mut task::Context<'_>) {
+    pub(super) fn set(&mut self, due: Time, cx: &mut task::Context<'_>) {
         self.due = due;
         if due != Time::NEVER {
             self.sleep.as_mut().reset(Instant::now() + due.since(clock::now()).min(LONGEST_SLEEP));
@@ -52,27 +51,20 @@ pub(super) trait Alarmed: Actor<Context = Context<Self>> {
     /// For `Actor::started`. It also keeps the actor running when no address is left.
     fn start_alarm(&mut self, ctx: &mut Context<Self>) {
         self.alarm().bell.ring();
-        ctx.spawn(WithAlarm::<Pending<()>>(pending()));
+        ctx.spawn(OnAlarm);
     }
 }
 
-/// A future during which the actor's alarm works, even under `ctx.wait`.
-pub(super) struct WithAlarm<F>(pub(super) F);
+struct OnAlarm;
 
-impl<A: Alarmed, F: Future + Unpin> ActorFuture<A> for WithAlarm<F> {
-    type Output = F::Output;
+impl<A: Alarmed> ActorFuture<A> for OnAlarm {
+    type Output = ();
 
-    fn poll(
-        mut self: Pin<&mut Self>,
-        actor: &mut A,
-        ctx: &mut Context<A>,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<F::Output> {
+    fn poll(self: Pin<&mut Self>, actor: &mut A, ctx: &mut Context<A>, cx: &mut task::Context<'_>) -> Poll<()> {
         if actor.alarm().is_due(cx) {
-            let now = clock::now();
-            let due = actor.on_alarm(now, ctx);
+            let due = actor.on_alarm(clock::now(), ctx);
             actor.alarm().set(due, cx);
         }
-        Pin::new(&mut self.0).poll(cx)
+        Poll::Pending
     }
 }

@@ -1,11 +1,13 @@
 //! The Scheduler's handlers for every message but a single job.
 
-use actix::dev::{MessageResponse, OneshotSender};
-use actix::{Context, Handler, Message, MessageResult, Recipient};
-use futures_lite::{FutureExt, StreamExt};
+use std::sync::Arc;
 
-use super::Scheduler;
+use actix::dev::{MessageResponse, OneshotSender};
+use actix::{Handler, Message, MessageResult};
+use futures_lite::FutureExt;
+
 use super::supervisor::EndOfGrace;
+use super::{Scheduler, SchedulerContext};
 use crate::batch::{self, Outcomes, WorkerOutcomes};
 use crate::clock::{self, Time};
 use crate::messages::{
@@ -13,15 +15,16 @@ use crate::messages::{
     StopThePress, Subscribe,
 };
 use crate::queue::{Phase, Route};
-use crate::{DrainTimeout, Event, Events, Job, Pending, Stats, control};
+use crate::engine::Engine;
+use crate::{DrainTimeout, Job, Pending, Stats, control};
 
 macro_rules! answered_at_once {
-    ($($message:ident => |$scheduler:ident, $pattern:pat_param| $answer:expr;)*) => {$(
+    ($($message:ident => |$engine:ident, $pattern:pat_param| $answer:expr;)*) => {$(
         impl<S> Handler<$message> for Scheduler<S> {
             type Result = MessageResult<$message>;
 
-            fn handle(&mut self, $pattern: $message, _: &mut Context<Self>) -> Self::Result {
-                let $scheduler = self;
+            fn handle(&mut self, $pattern: $message, ctx: &mut Self::Context) -> Self::Result {
+                let $engine = &ctx.engine;
                 MessageResult($answer)
             }
         }
@@ -29,50 +32,37 @@ macro_rules! answered_at_once {
 }
 
 answered_at_once! {
-    Pause => |this, _| this.engine.update(|queue| queue.set_paused(true));
-    Resume => |this, _| this.engine.update(|queue| queue.set_paused(false));
-    CancelAll => |this, _| this.engine.update(|queue| queue.cancel_all());
-    Resize => |this, Resize(workers)| control::resize(&this.engine, workers);
-    AddWorker => |this, _| control::add_worker(&this.engine);
-    RetireWorker => |this, RetireWorker(id)| control::retire_worker(&this.engine, id);
-    RestartWorker => |this, RestartWorker(id)| control::restart_worker(&this.engine, id);
-    GetStats => |this, _| Stats::read(&this.engine);
-    Subscribe => |this, Subscribe(recipient)| this.engine.announcer.subscribe().map(|events| relay(events, recipient));
-    Relay => |_this, Relay(events, recipient)| relay(events, recipient);
-    Close => |this, Close(grace)| this.close(clock::now().after(grace));
+    Pause => |engine, _| engine.update(|queue| queue.set_paused(true));
+    Resume => |engine, _| engine.update(|queue| queue.set_paused(false));
+    CancelAll => |engine, _| engine.update(|queue| queue.cancel_all());
+    Resize => |engine, Resize(workers)| control::resize(engine, workers);
+    AddWorker => |engine, _| control::add_worker(engine);
+    RetireWorker => |engine, RetireWorker(id)| control::retire_worker(engine, id);
+    RestartWorker => |engine, RestartWorker(id)| control::restart_worker(engine, id);
+    GetStats => |engine, _| Stats::read(engine);
+    Subscribe => |engine, Subscribe(recipient)| control::subscribe(engine, recipient);
 }
 
-impl<S> Scheduler<S> {
-    fn close(&self, end_of_grace: Time) {
-        self.engine.update(|queue| queue.close(Phase::Draining));
-        self.supervisor.upgrade().inspect(|supervisor| supervisor.do_send(EndOfGrace(end_of_grace)));
-    }
-}
-
-/// A subscription that has been made already, so that it misses nothing while this is in the mail.
-pub(crate) struct Relay(pub(crate) Events, pub(crate) Recipient<Event>);
-
-impl Message for Relay {
+impl<S> Handler<Close> for Scheduler<S> {
     type Result = ();
-}
 
-fn relay(mut events: Events, recipient: Recipient<Event>) {
-    actix_rt::spawn(async move {
-        while let Some(event) = events.next().await
-            && recipient.send(event).await.is_ok()
-        {}
-    });
+    fn handle(&mut self, Close(grace): Close, ctx: &mut Self::Context) {
+        ctx.engine.update(|queue| queue.close(Phase::Draining));
+        self.supervisor.upgrade().inspect(|supervisor| supervisor.do_send(EndOfGrace(clock::now().after(grace))));
+    }
 }
 
 /// An answer that takes a while. It is a task of its own, which survives the Scheduler's restart,
 /// and is dropped if the request is.
-pub struct Later<T>(Box<dyn FnOnce(Route) -> Pending<T>>);
+pub struct Later<T>(Box<Begin<T>>);
 
-impl<S, M: Message> MessageResponse<Scheduler<S>, M> for Later<M::Result> {
-    fn handle(self, _: &mut Context<Scheduler<S>>, reply: Option<OneshotSender<M::Result>>) {
-        let answer = (self.0)(Route { can_wait: reply.is_some(), mailed: true, replaces: None, awaits_claim: false });
+type Begin<T> = dyn FnOnce(&Arc<Engine>, Route) -> Pending<T>;
+
+impl<S, M: Message<Result: Send>> MessageResponse<Scheduler<S>, M> for Later<M::Result> {
+    fn handle(self, ctx: &mut SchedulerContext<S>, reply: Option<OneshotSender<M::Result>>) {
+        let answer = (self.0)(&ctx.engine, Route { can_wait: reply.is_some(), mailed: true, replaces: None, awaits_claim: false });
         let Some(mut reply) = reply else { return };
-        actix_rt::spawn(async move {
+        ctx.engine.spawn(async move {
             let abandoned = async {
                 reply.closed().await;
                 None
@@ -87,27 +77,24 @@ impl<S, M: Message> MessageResponse<Scheduler<S>, M> for Later<M::Result> {
 impl<J: Job> Handler<Batch<J>> for Scheduler<J::State> {
     type Result = Later<Outcomes<J>>;
 
-    fn handle(&mut self, Batch(jobs): Batch<J>, _: &mut Context<Self>) -> Self::Result {
-        let engine = self.engine.clone();
-        Later(Box::new(move |route| batch::send(&engine, jobs.into_iter(), route)))
+    fn handle(&mut self, Batch(jobs): Batch<J>, _: &mut Self::Context) -> Self::Result {
+        Later(Box::new(move |engine, route| batch::send(engine, jobs.into_iter(), route)))
     }
 }
 
 impl<J: Job + Clone> Handler<Broadcast<J>> for Scheduler<J::State> {
     type Result = Later<WorkerOutcomes<J>>;
 
-    fn handle(&mut self, Broadcast(job): Broadcast<J>, _: &mut Context<Self>) -> Self::Result {
-        let engine = self.engine.clone();
-        Later(Box::new(move |route| batch::broadcast(&engine, job, route)))
+    fn handle(&mut self, Broadcast(job): Broadcast<J>, _: &mut Self::Context) -> Self::Result {
+        Later(Box::new(move |engine, route| batch::broadcast(engine, job, route)))
     }
 }
 
 impl<J: Job> Handler<StopThePress<J>> for Scheduler<J::State> {
     type Result = Later<Outcomes<J>>;
 
-    fn handle(&mut self, StopThePress(workers, jobs): StopThePress<J>, _: &mut Context<Self>) -> Self::Result {
-        let engine = self.engine.clone();
-        Later(Box::new(move |route| batch::stop_the_press(&engine, workers, jobs.into_iter(), route)))
+    fn handle(&mut self, StopThePress(workers, jobs): StopThePress<J>, _: &mut Self::Context) -> Self::Result {
+        Later(Box::new(move |engine, route| batch::stop_the_press(engine, workers, jobs.into_iter(), route)))
     }
 }
 
@@ -121,8 +108,8 @@ impl Message for DrainBy {
 impl<S> Handler<DrainBy> for Scheduler<S> {
     type Result = Later<Result<(), DrainTimeout>>;
 
-    fn handle(&mut self, DrainBy(deadline): DrainBy, _: &mut Context<Self>) -> Self::Result {
-        let engine = self.engine.clone();
+    fn handle(&mut self, DrainBy(deadline): DrainBy, ctx: &mut Self::Context) -> Self::Result {
+        let engine = ctx.engine.clone();
         let drain = Pending::new(async move {
             let idle = tokio::time::timeout(deadline.since(clock::now()), engine.idle()).await;
             idle.or_else(|_| match Stats::read(&engine) {
@@ -131,14 +118,14 @@ impl<S> Handler<DrainBy> for Scheduler<S> {
                 Stats { waiting, running, .. } => Err(DrainTimeout { waiting, running }),
             })
         });
-        Later(Box::new(|_| drain))
+        Later(Box::new(|_, _| drain))
     }
 }
 
 impl<S> Handler<Drain> for Scheduler<S> {
     type Result = Later<Result<(), DrainTimeout>>;
 
-    fn handle(&mut self, Drain(timeout): Drain, ctx: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, Drain(timeout): Drain, ctx: &mut Self::Context) -> Self::Result {
         self.handle(DrainBy(clock::now().after(timeout)), ctx)
     }
 }

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{self, Poll};
 use std::time::Duration;
 
 use actix::dev::ContextFut;
@@ -24,24 +24,44 @@ pub(super) enum Role {
     Ledger,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Death {
+    #[error("stopped")]
+    Stopped,
+    #[error("panicked: {0}")]
+    Panicked(String),
+}
+
+pub(super) trait Hosted {
+    fn poll_until_death(&mut self, cx: &mut task::Context<'_>) -> Poll<Death>;
+
+    fn restart(&mut self);
+}
+
+impl<A: Supervised + Actor<Context = Context<A>>> Hosted for ContextFut<A, Context<A>> {
+    fn poll_until_death(&mut self, cx: &mut task::Context<'_>) -> Poll<Death> {
+        Pin::new(self).poll(cx).map(|()| Death::Stopped)
+    }
+
+    fn restart(&mut self) {
+        // actix restarts only an actor whose address is held.
+        let _held = self.address();
+        ContextFut::restart(self);
+    }
+}
+
 /// Polls the actor for as long as the System runs. `on_poll` is called after each poll, and
 /// dropping an actor's last address causes one.
-pub(super) async fn host<A: Supervised + Actor<Context = Context<A>>>(
-    mut actor: ContextFut<A, Context<A>>,
-    role: Role,
-    supervisor: WeakAddr<Supervisor>,
-    on_poll: Rc<dyn Fn()>,
-) {
+pub(super) async fn host(mut actor: impl Hosted, role: Role, supervisor: WeakAddr<Supervisor>, on_poll: Rc<dyn Fn()>) {
     loop {
-        let cause = poll_fn(|cx| match contain(|| Pin::new(&mut actor).poll(cx)) {
-            Ok(Poll::Pending) => {
+        let poll = |cx: &mut task::Context<'_>| {
+            let polled = contain(|| actor.poll_until_death(cx)).unwrap_or_else(|panic| Death::Panicked(panic).into());
+            if polled.is_pending() {
                 on_poll();
-                Poll::Pending
             }
-            Ok(Poll::Ready(())) => Poll::Ready("stopped".to_owned()),
-            Err(panic) => Poll::Ready(format!("panicked: {panic}")),
-        })
-        .await;
+            polled
+        };
+        let cause = poll_fn(poll).await.to_string();
 
         if let Some(supervisor) = supervisor.upgrade() {
             match role {
@@ -53,8 +73,6 @@ pub(super) async fn host<A: Supervised + Actor<Context = Context<A>>>(
                 _ => _ = supervisor.send(Died { role, cause }).await,
             }
         }
-        // actix restarts only an actor whose address is held.
-        let _held = actor.address();
         actor.restart();
     }
 }

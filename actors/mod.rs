@@ -4,6 +4,7 @@ mod alarm;
 mod controls;
 mod host;
 mod ledger;
+mod mailroom;
 mod scheduler;
 mod supervisor;
 mod system;
@@ -11,8 +12,9 @@ mod threads;
 mod upkeep;
 mod worker;
 
-pub(crate) use self::controls::{DrainBy, Relay};
+pub(crate) use self::controls::DrainBy;
 pub use self::ledger::{GetLedgerStats, Ledger};
+pub use self::mailroom::SchedulerContext;
 pub use self::scheduler::Scheduler;
 pub use self::supervisor::{GetTree, Supervisor};
 pub(crate) use self::system::{PoolSystem, WeakSystem, begin_close};

@@ -15,6 +15,7 @@ use tokio::runtime::{self, Runtime};
 use tokio::sync::{oneshot, watch};
 
 use super::host::{Role, host};
+use super::mailroom::SchedulerTask;
 use super::scheduler::Seal;
 use super::supervisor::EndOfGrace;
 use super::{Ledger, Scheduler, StateFactory, Supervisor};
@@ -26,6 +27,9 @@ use crate::{CloseReport, StartError};
 
 /// How long a close waits for blocking tasks that jobs left on the pool's runtime.
 const LINGER_FOR_TASKS: Duration = Duration::from_secs(1);
+
+/// How long it waits for the last replies and events to be passed on.
+const LINGER_FOR_LAST_WORDS: Duration = Duration::from_millis(250);
 
 /// The addresses that keep a pool alive. Nothing inside the pool holds one for long.
 pub(crate) struct PoolSystem<S: 'static> {
@@ -84,17 +88,15 @@ impl<S> PoolSystem<S> {
                     close_when_abandoned(engine.clone(), weak_scheduler, weak_supervisor.clone(), any_is_held);
                 let supervisor = Supervisor::new(engine.clone(), factory, started_tx, report_tx);
                 let supervisor = Context::with_receiver(supervisor_mailbox).into_future(supervisor);
-                let scheduler = Context::with_receiver(scheduler_mailbox)
-                    .into_future(Scheduler::new(engine.clone(), weak_supervisor.clone()));
+                let scheduler = SchedulerTask::new(engine.clone(), Scheduler::new(weak_supervisor.clone()), scheduler_mailbox);
                 let ledger = Context::with_receiver(ledger_mailbox).into_future(Ledger::new(engine));
                 actix_rt::spawn(host(supervisor, Role::Supervisor, weak_supervisor.clone(), on_poll.clone()));
                 actix_rt::spawn(host(scheduler, Role::Scheduler, weak_supervisor.clone(), on_poll.clone()));
                 actix_rt::spawn(host(ledger, Role::Ledger, weak_supervisor, on_poll));
             };
-            run(runtime, start_actors, |report| {
+            run(&closing, runtime, start_actors, |report| {
                 drop(while_open);
                 closing.runtime.lock().take();
-                closing.announcer.close();
                 publish.send_replace(Some(report));
             });
         })?;
@@ -141,13 +143,17 @@ fn new_runtime(thread_name: String) -> io::Result<Runtime> {
     runtime::Builder::new_current_thread().enable_all().thread_name(thread_name).thread_keep_alive(keep_alive).build()
 }
 
-fn run(runtime: Runtime, start_actors: impl FnOnce(oneshot::Sender<CloseReport>), publish: impl FnOnce(CloseReport)) {
+fn run(engine: &Engine, runtime: Runtime, start_actors: impl FnOnce(oneshot::Sender<CloseReport>), publish: impl FnOnce(CloseReport)) {
     let runtime = Arc::new(runtime);
     let system = System::with_tokio_rt(|| runtime.clone());
     let report = system.block_on(async {
         let (report_tx, report) = oneshot::channel();
         start_actors(report_tx);
-        report.await.expect("the Supervisor reports before it stops the System")
+        let report = report.await.expect("the Supervisor reports before it stops the System");
+        engine.announcer.close();
+        engine.tasks.close();
+        _ = tokio::time::timeout(LINGER_FOR_LAST_WORDS, engine.tasks.wait()).await;
+        report
     });
     let any_stuck = report.workers_left > 0;
     let finish = || {

@@ -2,6 +2,10 @@
 
 use std::ops::RangeInclusive;
 
+use actix::Recipient;
+use futures_lite::StreamExt;
+
+use crate::Event;
 use crate::engine::{Engine, SharedTask};
 use crate::event::MOST_SUBSCRIBERS;
 use crate::queue::{Phase, Queue};
@@ -65,4 +69,14 @@ pub(crate) fn restart_worker(engine: &Engine, id: usize) -> Result<(), ControlEr
     while_open(engine, |queue| {
         queue.has_worker(id).then(|| queue.replace_worker(id)).ok_or(ControlError::NoSuchWorker(id))
     })
+}
+
+pub(crate) fn subscribe(engine: &Engine, recipient: Recipient<Event>) -> Result<(), ControlError> {
+    let mut events = engine.announcer.subscribe()?;
+    engine.spawn(async move {
+        while let Some(event) = events.next().await
+            && recipient.send(event).await.is_ok()
+        {}
+    });
+    Ok(())
 }

@@ -87,7 +87,7 @@ pub use prometheus;
 /// The token that [`Submit::cancel_on`] takes.
 pub use tokio_util::sync::CancellationToken;
 
-pub use crate::actors::{GetLedgerStats, GetTree, Ledger, Scheduler, Supervisor};
+pub use crate::actors::{GetLedgerStats, GetTree, Ledger, Scheduler, SchedulerContext, Supervisor};
 pub use crate::async_job::{Async, AsyncJob};
 pub use crate::batch::PressWorkers;
 pub use crate::builder::{Builder, StartError};

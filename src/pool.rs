@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use actix::{Addr, Recipient};
 
-use crate::actors::{self, DrainBy, GetTree, Ledger, PoolSystem, Relay, Scheduler, Supervisor};
+use crate::actors::{self, DrainBy, GetTree, Ledger, PoolSystem, Scheduler, Supervisor};
 use crate::batch::{self, Outcomes, WorkerOutcomes};
 use crate::clock;
 use crate::control;
@@ -171,14 +171,13 @@ impl<S: 'static> Pool<S> {
     }
 
     /// Sends [`events`](Self::events) to an actor, each once it has handled the last, until
-    /// either it or the pool stops.
+    /// either it or the pool stops. The pool holds `recipient` meanwhile, so an actor that holds the pool must close it.
     ///
     /// # Errors
     ///
     /// As for [`events`](Self::events).
     pub fn subscribe(&self, recipient: Recipient<Event>) -> Result<(), ControlError> {
-        self.system.scheduler.do_send(Relay(self.events()?, recipient));
-        Ok(())
+        control::subscribe(&self.engine, recipient)
     }
 
     /// Whether the pool takes jobs and runs them. Cheaper than [`stats`](Self::stats).

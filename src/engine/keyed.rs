@@ -15,7 +15,7 @@ use crate::ledger::{Claim, Fingerprint, KeyedCaller, Landing, Waiter};
 use crate::queue::{Due, Entry, Needs, Place, Route, Terms};
 use crate::settings::Site;
 use crate::submit::Keying;
-use crate::wire::{LONGEST_DECODED_INLINE, stored};
+use crate::wire::stored;
 use crate::{Error, Failure, Job};
 
 /// A keyed submission of any type, as the ledger holds it.
@@ -147,12 +147,7 @@ impl Engine {
             }
             Ok(Claim::Replay(envelope)) => {
                 discard(submission.take_job());
-                if route.mailed && envelope.as_ref().is_ok_and(|envelope| envelope.len() > LONGEST_DECODED_INLINE) {
-                    let (submission, engine) = (submission.clone(), self.shared());
-                    tokio::task::spawn_blocking(move || submission.replay(&engine, envelope.as_ref()));
-                } else {
-                    submission.replay(self, envelope.as_ref());
-                }
+                submission.replay(self, envelope.as_ref());
                 Ok(None)
             }
             Ok(Claim::Held) => Err(self.count_refusal(Error::KeyReused)),

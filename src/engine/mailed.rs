@@ -46,7 +46,7 @@ enum Request<M, R> {
         maker: M,
         sender: oneshot::Sender<R>,
         /// Set once the job is admitted.
-        admitted: Option<(Arc<Engine>, Place, Waker)>,
+        admitted: Option<(Place, Waker)>,
     },
     /// Sending wakes the caller, so it is left to whoever makes the wake.
     Answered(oneshot::Sender<R>, R),
@@ -55,11 +55,14 @@ enum Request<M, R> {
     Over,
 }
 
-struct Mailed<M, R>(BriefLock<Request<M, R>>);
+struct Mailed<M, R> {
+    request: BriefLock<Request<M, R>>,
+    engine: Arc<Engine>,
+}
 
 impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
     fn answer(&self, outcome: Outcome<T, E>, _: Time) -> Answered<T, E> {
-        let mut request = self.0.lock();
+        let mut request = self.request.lock();
         if matches!(*request, Request::Answered(..)) {
             return Answered::Done;
         }
@@ -71,16 +74,16 @@ impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
             Request::Answered(..) | Request::Over => return Answered::Done,
         };
         let reply = maker.make_reply(outcome);
-        let Some((_, _, waker)) = admitted else {
+        let Some((_, waker)) = admitted else {
             _ = sender.send(reply);
             return Answered::Done;
         };
-        *self.0.lock() = Request::Answered(sender, reply);
+        *self.request.lock() = Request::Answered(sender, reply);
         Answered::Wake(Wake { waker, relay: RelayId::NONE })
     }
 
     fn takes_promptly(&self) -> bool {
-        M::IS_PROMPT && matches!(*self.0.lock(), Request::Awaited { .. })
+        M::IS_PROMPT && matches!(*self.request.lock(), Request::Awaited { .. })
     }
 }
 
@@ -89,12 +92,12 @@ impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
 /// like dropping the future from `Pool::send`.
 impl<J: Job, M: MakeReply<J::Output, J::Error>> task::Wake for Submission<J, Mailed<M, M::Reply>> {
     fn wake(self: Arc<Self>) {
-        let mut request = self.caller.0.lock();
+        let mut request = self.caller.request.lock();
         if let Request::Awaited { admitted, .. } = &mut *request {
             let admitted = admitted.take();
             drop(request);
-            if let Some((engine, place, _)) = admitted {
-                engine.leave(place, Departure::Dropped);
+            if let Some((place, _)) = admitted {
+                self.caller.engine.leave(place, Departure::Dropped);
             }
         } else if let Request::Answered(sender, reply) = mem::replace(&mut *request, Request::Over) {
             drop(request);
@@ -106,29 +109,30 @@ impl<J: Job, M: MakeReply<J::Output, J::Error>> task::Wake for Submission<J, Mai
 impl Engine {
     /// Admits a job that came as a message. `sender` is `None` for `do_send`.
     pub(crate) fn admit_mailed<J: Job, M: MakeReply<J::Output, J::Error>>(
-        self: Arc<Self>,
+        self: &Arc<Self>,
         submit: Submit<J>,
         maker: M,
         sender: Option<oneshot::Sender<M::Reply>>,
     ) {
         let route = Route { can_wait: sender.is_some(), mailed: true, replaces: None, awaits_claim: false };
-        let caller = Mailed(BriefLock::new(sender.map_or(Request::Detached, |sender| Request::Awaited {
+        let request = BriefLock::new(sender.map_or(Request::Detached, |sender| Request::Awaited {
             maker,
             sender,
             admitted: None,
-        })));
+        }));
+        let caller = Mailed { request, engine: self.clone() };
         let Admission { submission, verdict, .. } = self.admit(submit, caller, route, identity);
         let place = match verdict {
             Ok(Some(place)) => place,
             Ok(None) => return,
-            Err(error) => return submission.refuse(&self, error),
+            Err(error) => return submission.refuse(self, error),
         };
         let waker = Waker::from(submission.clone());
-        let mut request = submission.caller.0.lock();
+        let mut request = submission.caller.request.lock();
         let Request::Awaited { sender, admitted, .. } = &mut *request else { return };
         // Out of budget, tokio would wake the waker with the request still there.
         if pin!(unconstrained(sender.closed())).poll(&mut Context::from_waker(&waker)).is_pending() {
-            *admitted = Some((self, place, waker));
+            *admitted = Some((place, waker));
         } else {
             drop(request);
             self.leave(place, Departure::Dropped);

@@ -27,7 +27,7 @@ use futures_util::future::{LocalBoxFuture, OptionFuture};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 pub(crate) use self::admit::Admission;
 pub(crate) use self::bell::Bell;
@@ -129,6 +129,7 @@ pub(crate) struct Engine {
     pub(crate) redis: OnceLock<Arc<crate::redis::Shared>>,
     /// The System's runtime, until the pool has closed.
     pub(crate) runtime: Mutex<Option<Handle>>,
+    pub(crate) tasks: TaskTracker,
     this: Weak<Engine>,
 }
 
@@ -156,6 +157,7 @@ impl Engine {
             #[cfg(feature = "redis")]
             redis: OnceLock::new(),
             runtime: Mutex::default(),
+            tasks: TaskTracker::new(),
             this: this.clone(),
             history: History::default(),
             jobs,
@@ -240,6 +242,12 @@ impl Engine {
             }
             drained.await;
         }
+    }
+
+    /// Runs a task on the System's thread, unless the pool has closed.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let runtime = self.runtime.lock().clone();
+        runtime.inspect(|runtime| drop(self.tasks.spawn_on(task, runtime)));
     }
 
     /// Resolves at `time`, on any runtime or none, unless the pool has closed by then.

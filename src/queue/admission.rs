@@ -23,13 +23,14 @@ pub(crate) struct Route {
 
 /// Admissions decided in advance, so that submitters need not take the queue's lock.
 ///
-/// A plain job within it would be accepted, would run after every job now waiting, and needs no
+/// A plain job within it would be accepted, and needs no
 /// worker woken, no timer reset and no event sent.
 #[derive(Default)]
 pub(super) struct Allowance {
     jobs: usize,
     bytes: usize,
-    top_priority: i32,
+    /// A job above this may have to run before some that are now waiting.
+    pub(super) top_priority: i32,
     earliest_deadline: Time,
     /// Jobs are brisk and a worker is watching for more, so an answer takes a few microseconds.
     pub(super) is_imminent: bool,
@@ -40,7 +41,6 @@ impl Allowance {
     pub(super) fn spend(&mut self, terms: &Terms) -> bool {
         let covered = self.jobs > 0
             && terms.weight <= self.bytes
-            && terms.ticket.priority <= self.top_priority
             && terms.deadline >= self.earliest_deadline
             && terms.deadline > terms.submitted;
         if covered {
@@ -320,7 +320,6 @@ impl<T: Clone> Queue<T> {
                 .saturating_add(self.free_seats(false))
                 .saturating_sub(self.lanes.shared.ready.len()),
             bytes: self.settings.bytes.saturating_sub(self.waiting_bytes()),
-            top_priority: i32::MAX,
             ..Allowance::default()
         }
     }

@@ -59,6 +59,8 @@ pub(crate) struct SharedQueue<T: ?Sized> {
     intake: CachePadded<BriefLock<Intake<T>>>,
     /// Lets a spinning worker watch for jobs without touching either lock. Only a hint.
     has_jobs: CachePadded<AtomicBool>,
+    /// The intake has a job that may outrank some in the queue, so no worker may go on without it.
+    has_urgent_arrival: CachePadded<AtomicBool>,
     first_number: u64,
 }
 
@@ -69,24 +71,31 @@ impl<T: ?Sized> SharedQueue<T> {
             queue: Mutex::new(queue).into(),
             intake: BriefLock::new(intake).into(),
             has_jobs: AtomicBool::new(false).into(),
+            has_urgent_arrival: AtomicBool::new(false).into(),
             first_number,
         }
     }
 
     /// Accepts a plain job if the allowance covers it, and otherwise gives its task back.
     #[inline(always)]
-    pub(crate) fn offer_to_intake(&self, mut terms: Terms, task: Arc<T>) -> Result<Accepted, Arc<T>> {
+    pub(crate) fn offer_to_intake(&self, terms: Terms, task: Arc<T>) -> Result<Accepted, Arc<T>> {
         let mut intake = self.intake.lock();
-        if !intake.allowance.spend(&terms) {
-            return Err(task);
-        }
-        let (ticket, is_first) = (intake.issue_ticket(&mut terms), intake.arrivals.is_empty());
-        intake.arrivals.push(Entry { terms, task });
+        if intake.allowance.spend(&terms) { Ok(self.arrive(&mut intake, Entry { terms, task })) } else { Err(task) }
+    }
+
+    #[inline(always)]
+    fn arrive(&self, intake: &mut Intake<T>, mut entry: Entry<Arc<T>>) -> Accepted {
+        let (ticket, is_first) = (intake.issue_ticket(&mut entry.terms), intake.arrivals.is_empty());
+        intake.arrivals.push(entry);
         Spot::after(&intake.arrivals).prefetch();
         if is_first {
             self.has_jobs.store(true, Relaxed);
         }
-        Ok(Accepted { ticket, is_imminent: is_first && intake.allowance.is_imminent })
+        if ticket.priority > intake.allowance.top_priority {
+            intake.allowance.top_priority = i32::MAX;
+            self.has_urgent_arrival.store(true, Relaxed);
+        }
+        Accepted { ticket, is_imminent: is_first && intake.allowance.is_imminent }
     }
 
     /// Numbers the entry's ticket, and admits or refuses it. `needs` is `None` for a plain job.
@@ -173,7 +182,7 @@ impl<T: ?Sized> SharedQueue<T> {
         look: Look,
         effects: &mut Effects<T>,
     ) -> Next<Arc<T>> {
-        if queue.can_continue(seat, now) {
+        if queue.can_continue(seat, now) && !self.has_urgent_arrival.load(Relaxed) {
             queue.lanes.shared.ready.peek(PREFETCHED_JOBS - 1).inspect(|task| Spot::of(task).prefetch());
             return queue.start_next_plain(seat, now);
         }
@@ -210,6 +219,9 @@ impl<T: ?Sized> SharedQueue<T> {
     ) -> WithEffects<R, T> {
         let mut intake = self.intake.lock();
         intake.arrivals.drain(..).for_each(|entry| queue.accept_plain(entry));
+        if self.has_urgent_arrival.load(Relaxed) {
+            self.has_urgent_arrival.store(false, Relaxed);
+        }
         intake.arrivals.shrink_to(KEPT_CAPACITY);
         // Jobs may have ended since the last update, and left room.
         queue.promote_waiters();

@@ -73,7 +73,7 @@ pub(crate) use self::request::{Leased, ReplyBy, Request};
 pub use self::stream::{FrameCodec, StreamError};
 use crate::Error;
 
-/// Decoding a longer frame on the Scheduler's thread could make a deadline late by a millisecond.
+/// Decoding a longer frame could hold up a runtime's other tasks for a millisecond.
 pub(crate) const LONGEST_DECODED_INLINE: usize = 64 * 1024;
 
 pub(crate) fn bad_frame(cause: impl AsRef<str>) -> Error {

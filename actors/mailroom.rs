@@ -1,0 +1,169 @@
+//! The Scheduler's context, which reads a message on the thread that sent it.
+//!
+//! Passing a job through the System's thread would cost a thread switch, and let senders outrun the queue's
+//! bounds. So the mailbox's waker reads the mail itself. The System takes over whenever a sender cannot finish:
+//! the mail is long, a large frame is being decoded, or the Scheduler has died.
+
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use actix::dev::channel::AddressReceiver;
+use actix::dev::{Envelope, EnvelopeProxy, MessageResponse, OneshotSender, ToEnvelope};
+use actix::{ActorContext, ActorState, Handler, Message};
+use futures_lite::StreamExt;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+
+use super::Scheduler;
+use super::alarm::Alarm;
+use super::host::{Death, Hosted};
+use crate::clock;
+use crate::contain::contain;
+use crate::engine::{Bell, Engine};
+
+/// So that no sender is kept long by others' mail, and the System gets to its timers.
+const MOST_MESSAGES_AT_ONCE: usize = 64;
+
+/// The [`Scheduler`]'s context. It handles a message as it is sent, usually on the sender's thread.
+pub struct SchedulerContext<S> {
+    pub(super) engine: Arc<Engine>,
+    pub(super) runtime: Handle,
+    /// No more mail is read until this has ended.
+    pub(super) awaited: Option<JoinHandle<()>>,
+    death: Option<Death>,
+    state: PhantomData<fn(&mut S)>,
+}
+
+impl<S> ActorContext for SchedulerContext<S> {
+    fn stop(&mut self) {
+        self.death = Some(Death::Stopped);
+    }
+
+    fn terminate(&mut self) {
+        self.stop();
+    }
+
+    fn state(&self) -> ActorState {
+        if self.death.is_some() { ActorState::Stopped } else { ActorState::Running }
+    }
+}
+
+struct Letter<M: Message>(Option<(M, Option<OneshotSender<M::Result>>)>);
+
+impl<S, M: Message<Result: Send> + Send + 'static> ToEnvelope<Scheduler<S>, M> for SchedulerContext<S>
+where
+    Scheduler<S>: Handler<M, Context = Self>,
+{
+    fn pack(message: M, reply: Option<OneshotSender<M::Result>>) -> Envelope<Scheduler<S>> {
+        Envelope::with_proxy(Box::new(Letter(Some((message, reply)))))
+    }
+}
+
+impl<S, M: Message> EnvelopeProxy<Scheduler<S>> for Letter<M>
+where
+    Scheduler<S>: Handler<M, Context = SchedulerContext<S>>,
+{
+    fn handle(&mut self, scheduler: &mut Scheduler<S>, ctx: &mut SchedulerContext<S>) {
+        if let Some((message, reply)) = self.0.take() {
+            scheduler.handle(message, ctx).handle(ctx, reply);
+        }
+    }
+}
+
+struct Reader<S: 'static> {
+    mailbox: AddressReceiver<Scheduler<S>>,
+    scheduler: Scheduler<S>,
+    ctx: SchedulerContext<S>,
+    /// The mailroom's.
+    waker: Waker,
+}
+
+impl<S> Reader<S> {
+    /// Says whether the mailbox is now empty, and will wake the mailroom for the next message.
+    fn read(&mut self) -> bool {
+        for _ in 0..MOST_MESSAGES_AT_ONCE {
+            if self.ctx.death.is_some() || self.ctx.awaited.is_some() {
+                return false;
+            }
+            let Poll::Ready(Some(mut letter)) = self.mailbox.poll_next(&mut Context::from_waker(&self.waker)) else {
+                return true;
+            };
+            if let Err(panic) = contain(|| letter.handle(&mut self.scheduler, &mut self.ctx)) {
+                self.ctx.death = Some(Death::Panicked(panic));
+            }
+        }
+        false
+    }
+}
+
+struct Mailroom<S: 'static> {
+    /// `None` once the System has stopped.
+    reader: Mutex<Option<Reader<S>>>,
+    /// Calls the System.
+    bell: Bell,
+}
+
+impl<S> Wake for Mailroom<S> {
+    fn wake(self: Arc<Self>) {
+        // The last address's drop wakes this too, and the System must hear of that.
+        let is_done = |reader: &mut Reader<S>| reader.read() && reader.mailbox.connected();
+        if !self.reader.try_lock().is_some_and(|mut reader| reader.as_mut().is_none_or(is_done)) {
+            self.bell.ring();
+        }
+    }
+}
+
+/// The Scheduler's life on the System: its timer, and the mail that senders leave.
+pub(super) struct SchedulerTask<S: 'static> {
+    mailroom: Arc<Mailroom<S>>,
+    engine: Arc<Engine>,
+    alarm: Alarm,
+    has_mail: bool,
+}
+
+impl<S> SchedulerTask<S> {
+    pub(super) fn new(engine: Arc<Engine>, scheduler: Scheduler<S>, mailbox: AddressReceiver<Scheduler<S>>) -> Self {
+        let mailroom = Arc::new(Mailroom { reader: Mutex::new(None), bell: Bell::default() });
+        let (runtime, waker) = (Handle::current(), mailroom.clone().into());
+        let ctx = SchedulerContext { engine: engine.clone(), runtime, awaited: None, death: None, state: PhantomData };
+        *mailroom.reader.lock() = Some(Reader { mailbox, scheduler, ctx, waker });
+        SchedulerTask { mailroom, alarm: Alarm::new(engine.scheduler_bell.clone()), engine, has_mail: true }
+    }
+}
+
+impl<S> Hosted for SchedulerTask<S> {
+    fn poll_until_death(&mut self, cx: &mut Context<'_>) -> Poll<Death> {
+        if self.alarm.is_due(cx) {
+            self.engine.act_on_tokens();
+            self.alarm.set(self.engine.update(|queue| queue.on_timer(clock::now())), cx);
+        }
+        self.has_mail |= self.mailroom.bell.has_rung(cx);
+        let mut reader = self.has_mail.then(|| self.mailroom.reader.lock());
+        let Some(reader) = reader.as_mut().and_then(|reader| reader.as_mut()) else { return Poll::Pending };
+        if let Some(death) = reader.ctx.death.take() {
+            return Poll::Ready(death);
+        }
+        reader.ctx.awaited.take_if(|awaited| Pin::new(awaited).poll(cx).is_ready());
+        if reader.ctx.awaited.is_none() {
+            self.has_mail = !reader.read();
+            if self.has_mail {
+                cx.waker().wake_by_ref();
+            }
+        }
+        Poll::Pending
+    }
+
+    fn restart(&mut self) {
+        self.engine.scheduler_bell.ring();
+    }
+}
+
+impl<S> Drop for SchedulerTask<S> {
+    fn drop(&mut self) {
+        // Closes the mailbox, which holds the mailroom as its waker.
+        let _reader = self.mailroom.reader.lock().take();
+    }
+}
