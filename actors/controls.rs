@@ -10,12 +10,12 @@ use super::supervisor::EndOfGrace;
 use super::{Scheduler, SchedulerContext};
 use crate::batch::{self, Outcomes, WorkerOutcomes};
 use crate::clock::{self, Time};
+use crate::engine::Engine;
 use crate::messages::{
     AddWorker, Batch, Broadcast, CancelAll, Close, Drain, GetStats, Pause, Resize, RestartWorker, Resume, RetireWorker,
     StopThePress, Subscribe,
 };
 use crate::queue::{Phase, Route};
-use crate::engine::Engine;
 use crate::{DrainTimeout, Job, Pending, Stats, control};
 
 macro_rules! answered_at_once {
@@ -60,7 +60,10 @@ type Begin<T> = dyn FnOnce(&Arc<Engine>, Route) -> Pending<T>;
 
 impl<S, M: Message<Result: Send>> MessageResponse<Scheduler<S>, M> for Later<M::Result> {
     fn handle(self, ctx: &mut SchedulerContext<S>, reply: Option<OneshotSender<M::Result>>) {
-        let answer = (self.0)(&ctx.engine, Route { can_wait: reply.is_some(), mailed: true, replaces: None, awaits_claim: false });
+        let answer = (self.0)(
+            &ctx.engine,
+            Route { can_wait: reply.is_some(), mailed: true, replaces: None, awaits_claim: false },
+        );
         let Some(mut reply) = reply else { return };
         ctx.engine.spawn(async move {
             let abandoned = async {
@@ -78,7 +81,7 @@ impl<J: Job> Handler<Batch<J>> for Scheduler<J::State> {
     type Result = Later<Outcomes<J>>;
 
     fn handle(&mut self, Batch(jobs): Batch<J>, _: &mut Self::Context) -> Self::Result {
-        Later(Box::new(move |engine, route| batch::send(engine, jobs.into_iter(), route)))
+        Later(Box::new(move |engine, route| batch::send(engine, jobs, route)))
     }
 }
 
@@ -94,7 +97,7 @@ impl<J: Job> Handler<StopThePress<J>> for Scheduler<J::State> {
     type Result = Later<Outcomes<J>>;
 
     fn handle(&mut self, StopThePress(workers, jobs): StopThePress<J>, _: &mut Self::Context) -> Self::Result {
-        Later(Box::new(move |engine, route| batch::stop_the_press(engine, workers, jobs.into_iter(), route)))
+        Later(Box::new(move |engine, route| batch::stop_the_press(engine, workers, jobs, route)))
     }
 }
 

@@ -44,7 +44,11 @@ impl<J: Job> Handler<Submit<J>> for Scheduler<J::State> {
 }
 
 impl<J: Job> MessageResponse<Scheduler<J::State>, Submit<J>> for Forward<Submit<J>> {
-    fn handle(self, ctx: &mut SchedulerContext<J::State>, reply: Option<OneshotSender<Result<J::Output, Error<J::Error>>>>) {
+    fn handle(
+        self,
+        ctx: &mut SchedulerContext<J::State>,
+        reply: Option<OneshotSender<Result<J::Output, Error<J::Error>>>>,
+    ) {
         ctx.engine.admit_mailed(self.0, Unchanged, reply);
     }
 }

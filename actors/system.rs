@@ -88,7 +88,8 @@ impl<S> PoolSystem<S> {
                     close_when_abandoned(engine.clone(), weak_scheduler, weak_supervisor.clone(), any_is_held);
                 let supervisor = Supervisor::new(engine.clone(), factory, started_tx, report_tx);
                 let supervisor = Context::with_receiver(supervisor_mailbox).into_future(supervisor);
-                let scheduler = SchedulerTask::new(engine.clone(), Scheduler::new(weak_supervisor.clone()), scheduler_mailbox);
+                let scheduler =
+                    SchedulerTask::new(engine.clone(), Scheduler::new(weak_supervisor.clone()), scheduler_mailbox);
                 let ledger = Context::with_receiver(ledger_mailbox).into_future(Ledger::new(engine));
                 actix_rt::spawn(host(supervisor, Role::Supervisor, weak_supervisor.clone(), on_poll.clone()));
                 actix_rt::spawn(host(scheduler, Role::Scheduler, weak_supervisor.clone(), on_poll.clone()));
@@ -143,7 +144,12 @@ fn new_runtime(thread_name: String) -> io::Result<Runtime> {
     runtime::Builder::new_current_thread().enable_all().thread_name(thread_name).thread_keep_alive(keep_alive).build()
 }
 
-fn run(engine: &Engine, runtime: Runtime, start_actors: impl FnOnce(oneshot::Sender<CloseReport>), publish: impl FnOnce(CloseReport)) {
+fn run(
+    engine: &Engine,
+    runtime: Runtime,
+    start_actors: impl FnOnce(oneshot::Sender<CloseReport>),
+    publish: impl FnOnce(CloseReport),
+) {
     let runtime = Arc::new(runtime);
     let system = System::with_tokio_rt(|| runtime.clone());
     let report = system.block_on(async {

@@ -31,3 +31,11 @@ impl Spot {
         }
     }
 }
+
+/// Fetches all of `value` at once, which is quicker than line by line as it is used.
+#[inline]
+pub(crate) fn prefetch<T>(value: &T) {
+    for offset in (0..size_of::<T>()).step_by(CACHE_LINE) {
+        branches::prefetch_read_data::<u8, 0>(ptr::from_ref(value).cast::<u8>().wrapping_add(offset));
+    }
+}

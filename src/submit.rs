@@ -210,12 +210,9 @@ impl<J: Job> Submit<J> {
         let key = match digest {
             // Usually a missing header, which would make strangers share one key.
             None => Err("it is empty".to_owned()),
-            Some(digest) => Fingerprint::of(&self.job).map_err(|error| error.to_string()).map(|fingerprint| Key {
-                digest,
-                fingerprint,
-                store: stored::output,
-                replay: stored::replay,
-            }),
+            Some(digest) => Fingerprint::of_value(&self.job)
+                .map_err(|error| error.to_string())
+                .map(|fingerprint| Key { digest, fingerprint, store: stored::output, replay: stored::replay }),
         };
         self.options().keying.key = Some(key.map_err(|cause| Error::BadKey { cause }));
         self

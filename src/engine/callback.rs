@@ -7,9 +7,9 @@ use super::caller::{Answered, Caller};
 use super::{Engine, MakeReply, SharedTask};
 use crate::brief_lock::BriefLock;
 use crate::clock::Time;
-use crate::error::{Code, Outcome};
+use crate::error::{Code, Ended};
 use crate::queue::{Place, Route};
-use crate::{Error, Job, Submit};
+use crate::{Job, Submit};
 
 /// Takes the reply and its error's code, on whichever thread the job ends.
 pub(crate) type Callback<R> = Box<dyn FnOnce(R, Option<Code>) + Send>;
@@ -23,10 +23,10 @@ pub(crate) struct Admitted {
 struct CalledBack<M, R>(BriefLock<Option<(M, Callback<R>)>>);
 
 impl<T, E, M: MakeReply<T, E>> Caller<T, E> for CalledBack<M, M::Reply> {
-    fn answer(&self, outcome: Outcome<T, E>, _: Time) -> Answered<T, E> {
-        let (taken, code) = (self.0.lock().take(), outcome.as_ref().err().map(Error::kind));
+    fn answer(&self, outcome: Ended<T, E>, _: Time) -> Answered<T, E> {
+        let (taken, code) = (self.0.lock().take(), outcome.as_ref().err().map(|error| error.kind()));
         if let Some((maker, callback)) = taken {
-            callback(maker.make_reply(outcome), code);
+            callback(maker.make_reply(outcome.map_err(|error| *error)), code);
         }
         Answered::Done
     }

@@ -10,11 +10,11 @@ use super::Engine;
 use super::courier::{RelayId, Wake};
 use crate::JobId;
 use crate::clock::Time;
-use crate::error::Outcome;
+use crate::error::{Ended, Outcome};
 
 pub(crate) trait Caller<T, E>: Send + Sync + 'static {
     /// Delivers the first outcome and drops any other. May run user code, but not under a lock.
-    fn answer(&self, outcome: Outcome<T, E>, now: Time) -> Answered<T, E>;
+    fn answer(&self, outcome: Ended<T, E>, now: Time) -> Answered<T, E>;
 
     /// Whether `answer` would hand the outcome over without dropping or encoding it.
     fn takes_promptly(&self) -> bool;
@@ -25,7 +25,7 @@ pub(crate) enum Answered<T, E> {
     /// Delivered, but the caller has yet to be woken.
     Wake(Wake),
     /// The job was detached, so its outcome is for the logs and the events.
-    Unawaited(Outcome<T, E>),
+    Unawaited(Ended<T, E>),
 }
 
 /// The caller that holds a handle.
@@ -37,7 +37,7 @@ pub(crate) struct Slot<T, E> {
 
 enum SlotState<T, E> {
     Awaited(Option<Wake>),
-    Filled(Outcome<T, E>),
+    Filled(Ended<T, E>),
     /// The handle was dropped, and the job goes on.
     Detached,
     /// The outcome was taken, or is not wanted.
@@ -48,7 +48,7 @@ enum SlotState<T, E> {
 pub(crate) trait SlotOwner<T, E>: Send + Sync {
     fn slot(&self) -> &Slot<T, E>;
     fn id(&self, number: Option<u64>) -> Option<JobId>;
-    fn report_unawaited(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<T, E>);
+    fn report_unawaited(&self, engine: &Engine, number: Option<u64>, outcome: Ended<T, E>);
 }
 
 impl<T, E> Slot<T, E> {
@@ -72,7 +72,7 @@ impl<T, E> Slot<T, E> {
     #[inline(always)]
     pub(crate) fn take(&self) -> Outcome<T, E> {
         match mem::replace(&mut *self.state.lock(), SlotState::Closed) {
-            SlotState::Filled(outcome) => outcome,
+            SlotState::Filled(outcome) => outcome.map_err(|error| *error),
             _ => panic!("a job's outcome was awaited twice"),
         }
     }
@@ -97,7 +97,7 @@ impl<T, E> Slot<T, E> {
     }
 
     /// Returns the outcome if it is here already.
-    pub(crate) fn detach(&self) -> Option<Outcome<T, E>> {
+    pub(crate) fn detach(&self) -> Option<Ended<T, E>> {
         self.answered_at.store(0, Ordering::Release);
         let mut state = self.state.lock();
         let next = if matches!(*state, SlotState::Awaited(_)) { SlotState::Detached } else { SlotState::Closed };
@@ -109,7 +109,7 @@ impl<T, E> Slot<T, E> {
 
 impl<T: Send + 'static, E: Send + 'static> Caller<T, E> for Slot<T, E> {
     #[inline(always)]
-    fn answer(&self, outcome: Outcome<T, E>, now: Time) -> Answered<T, E> {
+    fn answer(&self, outcome: Ended<T, E>, now: Time) -> Answered<T, E> {
         let mut state = self.state.lock();
         match &mut *state {
             SlotState::Awaited(wake) => {

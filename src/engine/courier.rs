@@ -28,7 +28,7 @@ const RELAYS: usize = 32;
 pub(crate) struct RelayId(u8);
 
 impl RelayId {
-    /// For a caller that polls nothing of ours, and so cannot pass wakes on.
+    /// For a caller that cannot pass wakes on.
     pub(super) const NONE: RelayId = RelayId(u8::MAX);
 
     #[inline]
@@ -116,12 +116,16 @@ impl Courier {
         direct.into_iter().for_each(|(wake, _)| wake.make());
     }
 
+    #[inline]
+    pub(super) fn has_wakes_for(&self, id: RelayId) -> bool {
+        self.relays[usize::from(id.0)].oldest_batch.load(Relaxed) != 0
+    }
+
     /// Makes the wakes that were left for this thread.
     #[inline]
     pub(crate) fn relay(&self, id: RelayId) {
-        let relay = &self.relays[usize::from(id.0)];
-        if relay.oldest_batch.load(Relaxed) != 0 {
-            relay.empty();
+        if self.has_wakes_for(id) {
+            self.relays[usize::from(id.0)].empty();
         }
     }
 

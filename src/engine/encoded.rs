@@ -13,7 +13,7 @@ use super::{Engine, Slot, SlotOwner};
 use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::contain::{contain, discard};
-use crate::error::Outcome;
+use crate::error::{Ended, Outcome};
 use crate::queue::Route;
 use crate::wire::Codec;
 use crate::{Error, Failure, Job, JobHandle, JobId, Submit};
@@ -53,13 +53,13 @@ impl Encoded {
 }
 
 impl<T: Serialize, E: Display> Caller<T, E> for Encoded {
-    fn answer(&self, outcome: Outcome<T, E>, now: Time) -> Answered<T, E> {
-        let outcome = self.encode(outcome);
+    fn answer(&self, outcome: Ended<T, E>, now: Time) -> Answered<T, E> {
+        let outcome = self.encode(outcome.map_err(|error| *error));
         if let Some(on_end) = self.take_on_end() {
             on_end(outcome);
             return Answered::Done;
         }
-        match self.slot.answer(outcome, now) {
+        match self.slot.answer(outcome.map_err(Box::new), now) {
             Answered::Wake(wake) => Answered::Wake(wake),
             Answered::Done | Answered::Unawaited(_) => Answered::Done,
         }
@@ -79,7 +79,7 @@ impl<J: Job<Output: Serialize>> SlotOwner<Bytes, String> for Submission<J, Encod
         self.job_id(number)
     }
 
-    fn report_unawaited(&self, _: &Engine, _: Option<u64>, _: Outcome<Bytes, String>) {}
+    fn report_unawaited(&self, _: &Engine, _: Option<u64>, _: Ended<Bytes, String>) {}
 }
 
 impl Engine {

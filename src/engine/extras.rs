@@ -11,6 +11,7 @@ use super::tokens::TokenWatch;
 use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::contain::contain_and_log;
+use crate::prefetch::prefetch;
 use crate::queue::{Needs, Owner};
 use crate::settings::Site;
 use crate::submit::{Basics, Options};
@@ -62,7 +63,7 @@ impl<J: Job> Extras<J> {
                 _ if engine.settings.queue.site != Site::Threads && engine.jobs.portable::<J>().is_none() => {
                     Err(Error::Unregistered { name: type_name::<J>() })
                 }
-                _ => HeldKey::new(engine, &options.keying),
+                _ => HeldKey::new::<J>(engine, &options.keying),
             }
         });
         let (key, refusal) = key.map_or_else(|error| (None, Some(error)), |key| (key, None));
@@ -79,6 +80,12 @@ impl<J: Job> Extras<J> {
             until_answered: BriefLock::new(Some(held)),
         };
         (Box::new(extras), refusal)
+    }
+
+    #[inline]
+    pub(super) fn prefetch(&self) {
+        prefetch(self);
+        prefetch(&*self.options);
     }
 
     /// Counts an attempt. Returns a copy of the job, if there may be another attempt after it.

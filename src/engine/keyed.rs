@@ -10,9 +10,8 @@ use super::submission::Submission;
 use super::{Departure, Engine};
 use crate::clock::Time;
 use crate::contain::{contain, discard};
-use crate::error::Outcome;
 use crate::ledger::{Claim, Fingerprint, KeyedCaller, Landing, Waiter};
-use crate::queue::{Due, Entry, Needs, Place, Route, Terms};
+use crate::queue::{Due, Entry, Place, Route, Terms};
 use crate::settings::Site;
 use crate::submit::Keying;
 use crate::wire::stored;
@@ -43,14 +42,14 @@ pub(crate) struct HeldKey<T> {
 }
 
 impl<T> HeldKey<T> {
-    pub(super) fn new(engine: &Engine, keying: &Keying<T>) -> Result<Option<Self>, Error> {
+    pub(super) fn new<J: Job>(engine: &Engine, keying: &Keying<T>) -> Result<Option<Self>, Error> {
         // An attached pool leaves its keys to the pool that runs its jobs.
         let Some((key, digest)) = keying.scoped()?.filter(|_| engine.settings.queue.site != Site::Attached) else {
             return Ok(None);
         };
         Ok(Some(HeldKey {
             id: engine.keys.new_caller(digest),
-            fingerprint: key.fingerprint,
+            fingerprint: key.fingerprint.of_job(engine.jobs.name_of::<J>()),
             release_on_failure: keying.release_on_failure,
             store: key.store,
             replay: key.replay,
@@ -58,7 +57,7 @@ impl<T> HeldKey<T> {
     }
 
     /// The job is over.
-    pub(super) fn settle<E: Display>(&self, engine: &Engine, outcome: &Outcome<T, E>, now: Time) {
+    pub(super) fn settle<E: Display>(&self, engine: &Engine, outcome: Result<&T, &Error<E>>, now: Time) {
         let output = match outcome {
             Ok(output) => output,
             Err(error) => return self.settle_failure(engine, error, now),
@@ -121,10 +120,7 @@ impl Engine {
                         Entry { terms: Terms { deadline: Time::NEVER, ..terms }, task: submission.clone() as _ };
                     let awaits_claim = self.expect_shared_claim(key.id)?;
                     let verdict;
-                    // With needs, however plain, it does not slip in by the intake.
-                    let plain = Needs::default();
-                    let needs = submission.needs().or(awaits_claim.then_some(&plain));
-                    (verdict, effects) = self.queue.offer(entry, needs, Route { awaits_claim, ..route });
+                    (verdict, effects) = self.queue.offer(entry, submission.needs(), Route { awaits_claim, ..route });
                     offered = true;
                     let ticket = verdict.inspect_err(|_| self.land_shared(key.id, &Landing::Release))?.ticket;
                     pending = awaits_claim.then_some(ticket);

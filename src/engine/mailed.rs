@@ -1,22 +1,21 @@
 //! Callers that sent a message to the pool address.
 
-use std::convert::identity;
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{self, Context, Waker};
 
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::unconstrained;
 
-use super::admit::Admission;
 use super::caller::{Answered, Caller};
 use super::courier::{RelayId, Wake};
 use super::submission::Submission;
 use super::{Departure, Engine};
 use crate::brief_lock::BriefLock;
 use crate::clock::Time;
-use crate::error::Outcome;
+use crate::error::{Ended, Outcome};
 use crate::queue::{Place, Route};
 use crate::{Job, Submit};
 
@@ -58,10 +57,12 @@ enum Request<M, R> {
 struct Mailed<M, R> {
     request: BriefLock<Request<M, R>>,
     engine: Arc<Engine>,
+    /// The sender's runtime and its thread's relay, by way of which a batch of replies is sent.
+    home: Option<(Handle, RelayId)>,
 }
 
 impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
-    fn answer(&self, outcome: Outcome<T, E>, _: Time) -> Answered<T, E> {
+    fn answer(&self, outcome: Ended<T, E>, _: Time) -> Answered<T, E> {
         let mut request = self.request.lock();
         if matches!(*request, Request::Answered(..)) {
             return Answered::Done;
@@ -73,13 +74,13 @@ impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
             Request::Detached => return Answered::Unawaited(outcome),
             Request::Answered(..) | Request::Over => return Answered::Done,
         };
-        let reply = maker.make_reply(outcome);
+        let reply = maker.make_reply(outcome.map_err(|error| *error));
         let Some((_, waker)) = admitted else {
             _ = sender.send(reply);
             return Answered::Done;
         };
         *self.request.lock() = Request::Answered(sender, reply);
-        Answered::Wake(Wake { waker, relay: RelayId::NONE })
+        Answered::Wake(Wake { waker, relay: self.home.as_ref().map_or(RelayId::NONE, |home| home.1) })
     }
 
     fn takes_promptly(&self) -> bool {
@@ -102,6 +103,14 @@ impl<J: Job, M: MakeReply<J::Output, J::Error>> task::Wake for Submission<J, Mai
         } else if let Request::Answered(sender, reply) = mem::replace(&mut *request, Request::Over) {
             drop(request);
             _ = sender.send(reply);
+            // This caller polls nothing of ours, so a task wakes the rest of its batch.
+            if let Mailed { engine, home: Some((runtime, relay)), .. } = &self.caller
+                && *relay != RelayId::of_this_thread()
+                && engine.courier.has_wakes_for(*relay)
+            {
+                let (engine, relay) = (engine.clone(), *relay);
+                runtime.spawn(async move { engine.courier.relay(relay) });
+            }
         }
     }
 }
@@ -120,8 +129,16 @@ impl Engine {
             sender,
             admitted: None,
         }));
-        let caller = Mailed { request, engine: self.clone() };
-        let Admission { submission, verdict, .. } = self.admit(submit, caller, route, identity);
+        let relay = RelayId::of_this_thread();
+        self.courier.relay(relay);
+        let caller = Mailed { request, engine: self.clone(), home: Handle::try_current().ok().zip(Some(relay)) };
+        let (submission, verdict) = self.admit(
+            submit,
+            caller,
+            route,
+            #[inline(always)]
+            |admission| (admission.submission, admission.verdict),
+        );
         let place = match verdict {
             Ok(Some(place)) => place,
             Ok(None) => return,

@@ -49,6 +49,6 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         let mut job = self.take_job();
         let spare = job.take_if(|_| extras.may_be_retried());
         discard(job);
-        self.complete(outcome, spare, turn);
+        self.complete(outcome.map_err(Box::new), spare, turn);
     }
 }

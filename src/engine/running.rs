@@ -11,7 +11,7 @@ use super::extras::Extras;
 use super::submission::Submission;
 use super::{Engine, Task, Turn, here};
 use crate::contain::{contain, contain_and_log, discard};
-use crate::error::Outcome;
+use crate::error::Ended;
 use crate::prefetch::Spot;
 use crate::queue::Finished;
 use crate::{Error, Job, JobContext, JobStage, clock, family};
@@ -22,8 +22,13 @@ pub(super) struct Attempt<J> {
     pub(super) spare: Option<J>,
 }
 
-fn outcome_of<T, E>(ran: Result<Result<T, E>, String>) -> Outcome<T, E> {
-    ran.map_or_else(|message| Err(Error::Panicked { message }), |result| result.map_err(Error::Failed))
+#[inline(always)]
+fn outcome_of<T, E>(ran: Result<Result<T, E>, String>) -> Ended<T, E> {
+    match ran {
+        Ok(Ok(output)) => Ok(output),
+        Ok(Err(error)) => Err(Error::Failed(error).into()),
+        Err(message) => Err(Error::Panicked { message }.into()),
+    }
 }
 
 impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
@@ -33,6 +38,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     pub(super) fn begin(&self, turn: &Turn<'_>) -> Result<Attempt<J>, Error> {
         let job = self.take_job().expect("the queue hands a job out once");
         let Some(extras) = &self.extras else { return Ok(Attempt { job, spare: None }) };
+        extras.prefetch();
         let last_error = extras.last_error.lock().take();
         let has_run = last_error.is_some();
         discard(last_error);
@@ -57,7 +63,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     pub(super) fn run_blocking(self: Arc<Self>, state: &mut J::State, turn: &mut Turn<'_>) {
         let Attempt { job, spare } = match self.begin(turn) {
             Ok(attempt) => attempt,
-            Err(error) => return self.end_turn(Err(error.widen()), None, turn),
+            Err(error) => return self.end_turn(Err(error.widen().into()), None, turn),
         };
         let Some(run_part) = J::RUN_PART else {
             let (this, outcome) = self.run_code(state, turn, |state, cx| job.run(state, cx));
@@ -78,7 +84,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         state: &mut J::State,
         turn: &Turn<'_>,
         code: impl FnOnce(&mut J::State, &JobContext<J::State>) -> Result<T, J::Error>,
-    ) -> (Arc<Self>, Outcome<T, J::Error>) {
+    ) -> (Arc<Self>, Ended<T, J::Error>) {
         let span = self
             .extras
             .as_ref()
@@ -88,8 +94,8 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         // Lent to the context rather than cloned, which saves two atomic operations.
         let cx = JobContext::new(self, turn.seat, turn.number);
         let entered = span.as_deref().and_then(|span| contain_and_log(|| span.enter()));
-        let ran = contain(|| code(state, &cx));
-        let outcome = if cx.has_family() { family::end(outcome_of(ran), state, &cx) } else { outcome_of(ran) };
+        let outcome = outcome_of(contain(|| code(state, &cx)));
+        let outcome = if cx.has_family() { family::end(outcome, state, &cx) } else { outcome };
         entered.into_iter().for_each(discard);
         (Arc::downcast(cx.into_task()).expect("the context holds this submission"), outcome)
     }
@@ -111,7 +117,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
             return discard(self);
         }
         discard(self.take_job());
-        self.end_turn(Err(Error::Cancelled { started: true }), None, turn);
+        self.end_turn(Err(Error::Cancelled { started: true }.into()), None, turn);
     }
 
     pub(super) async fn run_async(self: Arc<Self>, state: &J::State, mut turn: Turn<'_>) {
@@ -120,7 +126,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         };
         let Attempt { job, spare } = match self.begin(&turn) {
             Ok(attempt) => attempt,
-            Err(error) => return self.end_turn(Err(error.widen()), None, &mut turn),
+            Err(error) => return self.end_turn(Err(error.widen().into()), None, &mut turn),
         };
         let cx = JobContext::new(self.clone(), turn.seat, turn.number);
         let mut future = Some(Box::pin(async { start(job, state, &cx).await }));
@@ -138,7 +144,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
             });
             match polled {
                 Ok(Poll::Pending) => Poll::Pending,
-                Ok(Poll::Ready(None)) => Poll::Ready(Err(Error::Cancelled { started: true })),
+                Ok(Poll::Ready(None)) => Poll::Ready(Err(Error::Cancelled { started: true }.into())),
                 Ok(Poll::Ready(Some(result))) => Poll::Ready(outcome_of(Ok(result))),
                 Err(message) => Poll::Ready(outcome_of(Err(message))),
             }
@@ -151,7 +157,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     #[inline(always)]
     pub(super) fn complete(
         self: Arc<Self>,
-        outcome: Outcome<J::Output, J::Error>,
+        outcome: Ended<J::Output, J::Error>,
         spare: Option<J>,
         turn: &mut Turn<'_>,
     ) {
@@ -160,30 +166,30 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     #[inline(always)]
-    fn end_turn(self: Arc<Self>, outcome: Outcome<J::Output, J::Error>, spare: Option<J>, turn: &mut Turn<'_>) {
+    fn end_turn(self: Arc<Self>, outcome: Ended<J::Output, J::Error>, spare: Option<J>, turn: &mut Turn<'_>) {
         turn.ended = clock::now();
         let is_slow =
             |extras: &Extras<J>| extras.key.is_some() || extras.needs.is_some() || turn.engine.gives_all_extras;
         let prompt = !self.extras.as_deref().is_some_and(is_slow) && self.caller.takes_promptly();
         let outcome = match (outcome, spare) {
-            (Err(error), Some(spare)) => match self.back_off(error, spare, turn) {
-                Some(error) => Err(error),
+            (Err(error), Some(spare)) => match self.back_off(*error, spare, turn) {
+                Some(error) => Err(error.into()),
                 None => return,
             },
             (outcome, spare) => {
                 spare.into_iter().for_each(discard);
-                let error = outcome.as_ref().err();
+                let error = outcome.as_ref().err().map(|error| &**error);
                 match turn.finish(error.map(Error::kind), error.and_then(Error::panic_message), None, prompt) {
                     Finished::Interrupted(reason) => {
                         discard(outcome);
-                        Err(reason.error(true))
+                        Err(reason.error(true).into())
                     }
                     _ => outcome,
                 }
             }
         };
         if let Some(key) = self.key() {
-            key.settle(turn.engine, &outcome, turn.ended);
+            key.settle(turn.engine, outcome.as_ref().map_err(|error| &**error), turn.ended);
         }
         let (wake, spot) = (self.deliver(turn.engine, Some(turn.number), outcome, turn.ended), Spot::of(&self));
         // First, so that the caller's thread frees what it allocated.

@@ -14,7 +14,7 @@ use super::{Engine, Packed, Slot, SlotOwner, Task, Turn};
 use crate::brief_lock::BriefLock;
 use crate::clock::{self, Time};
 use crate::contain::{contain_and_log, discard};
-use crate::error::Outcome;
+use crate::error::{Ended, Outcome};
 use crate::history::Severity;
 use crate::queue::Needs;
 use crate::wire::{Codec, Origin, Payload};
@@ -77,7 +77,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     pub(super) fn answer(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<J::Output, J::Error>) {
-        if let Some(wake) = self.deliver(engine, number, outcome, clock::now()) {
+        if let Some(wake) = self.deliver(engine, number, outcome.map_err(Box::new), clock::now()) {
             wake.make();
         }
     }
@@ -88,13 +88,13 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         &self,
         engine: &Engine,
         number: Option<u64>,
-        outcome: Outcome<J::Output, J::Error>,
+        outcome: Ended<J::Output, J::Error>,
         now: Time,
     ) -> Option<Wake> {
         if let Some(extras) = &self.extras {
             let held = extras.until_answered.lock().take();
             if held.is_some() {
-                self.tell_hook(engine, JobStage::Answered { error: outcome.as_ref().err().map(Error::code) });
+                self.tell_hook(engine, JobStage::Answered { error: outcome.as_ref().err().map(|error| error.code()) });
             }
         }
         match contain_and_log(|| self.caller.answer(outcome, now))? {
@@ -106,9 +106,9 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     #[cold]
-    fn report(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<J::Output, J::Error>) {
+    fn report(&self, engine: &Engine, number: Option<u64>, outcome: Ended<J::Output, J::Error>) {
         contain_and_log(|| {
-            let (name, outcome) = (type_name::<J>(), outcome.map_err(|error| Failure::from(&error)));
+            let (name, outcome) = (type_name::<J>(), outcome.map_err(|error| Failure::from(&*error)));
             // Whoever cancelled it knows.
             if let Some(failure) = outcome.as_ref().err().filter(|failure| failure.code != "cancelled") {
                 let _span = self.extras.as_ref().map(|extras| extras.options.span.enter());
@@ -186,7 +186,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
         let outcome = Err(last_error.take_if(|_| !error.started()).unwrap_or(error.widen()));
         discard(last_error);
         if let Some(key) = self.key() {
-            key.settle(engine, &outcome, clock::now());
+            key.settle(engine, outcome.as_ref(), clock::now());
         }
         self.answer(engine, Some(number), outcome);
     }
@@ -209,7 +209,7 @@ impl<J: Job> SlotOwner<J::Output, J::Error> for Submission<J, Slot<J::Output, J:
         self.job_id(number)
     }
 
-    fn report_unawaited(&self, engine: &Engine, number: Option<u64>, outcome: Outcome<J::Output, J::Error>) {
+    fn report_unawaited(&self, engine: &Engine, number: Option<u64>, outcome: Ended<J::Output, J::Error>) {
         self.report(engine, number, outcome);
     }
 }

@@ -13,7 +13,7 @@ use super::frames::{self, Frames, Slot};
 use super::stealing::await_thieves;
 use crate::contain::{contain, discard};
 use crate::engine::here;
-use crate::error::Outcome;
+use crate::error::{Ended, Outcome};
 use crate::{Error, Job, JobContext, JobEvent, JobStage};
 
 /// The frames of the job that has this context. A root's are made at first need.
@@ -42,8 +42,8 @@ fn begin<S>(cx: &JobContext<S>) -> Arc<Branch> {
 
 /// Ends the family of a root that has returned `outcome`, and gives the outcome of the whole.
 #[cold]
-pub(crate) fn end<T, E, S: 'static>(outcome: Outcome<T, E>, state: &mut S, cx: &JobContext<S>) -> Outcome<T, E> {
-    outcome.as_ref().err().and_then(Error::panic_message).into_iter().for_each(note_panic);
+pub(crate) fn end<T, E, S: 'static>(outcome: Ended<T, E>, state: &mut S, cx: &JobContext<S>) -> Ended<T, E> {
+    outcome.as_ref().err().and_then(|error| error.panic_message()).into_iter().for_each(note_panic);
     end_children(outcome.is_ok(), state, cx);
     let Frames { here, branch, deepest, .. } = frames::replace(None).expect("the root has frames");
     here.engine.update(|queue| queue.set_offering(here.seat, false));
@@ -53,7 +53,7 @@ pub(crate) fn end<T, E, S: 'static>(outcome: Outcome<T, E>, state: &mut S, cx: &
         None => return outcome,
     };
     discard(outcome);
-    Err(failure)
+    Err(failure.into())
 }
 
 #[cold]

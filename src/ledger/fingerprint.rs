@@ -4,11 +4,10 @@
 //! apart by their order and could not tell `Some(None)` from `None`. The hash need not resist
 //! attack: a collision only wins a client the replay of its own key.
 
-use std::any::type_name;
 use std::fmt::Display;
 
 use serde::ser::{self, Serialize, Serializer};
-use xxhash_rust::xxh3::Xxh3Default;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64_with_seed};
 
 use crate::Job;
 
@@ -20,9 +19,13 @@ impl Fingerprint {
         self.0.to_le_bytes().into()
     }
 
-    pub(crate) fn of<J: Job + Serialize>(job: &J) -> Result<Self, Unserializable> {
+    /// Adds the job's identity to the fingerprint of its value.
+    pub(crate) fn of_job(self, name: &str) -> Self {
+        Fingerprint(xxh3_64_with_seed(name.as_bytes(), self.0))
+    }
+
+    pub(crate) fn of_value<J: Job + Serialize>(job: &J) -> Result<Self, Unserializable> {
         let mut hasher = ValueHasher::default();
-        type_name::<J>().serialize(&mut hasher)?;
         match job.fingerprint() {
             Some(substitute) => substitute.serialize(&mut hasher)?,
             None => job.serialize(&mut hasher)?,
@@ -63,7 +66,10 @@ struct ValueHasher(Xxh3Default);
 impl ValueHasher {
     #[inline]
     fn write(&mut self, mark: Mark, head: &[u8], body: &[u8]) -> Written {
-        [&[mark as u8], head, body].into_iter().for_each(|bytes| self.0.update(bytes));
+        [&[mark as u8], head, body]
+            .into_iter()
+            .filter(|bytes| !bytes.is_empty())
+            .for_each(|bytes| self.0.update(bytes));
         Ok(())
     }
 

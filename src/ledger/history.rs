@@ -3,10 +3,13 @@
 
 use std::collections::VecDeque;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 
 use super::KeyDigest;
 use crate::clock::Time;
+
+/// Short envelopes are copied into pages, or millions of them would fragment the heap.
+const PAGE: usize = 16 * 1024;
 
 struct Settled {
     key: KeyDigest,
@@ -16,6 +19,7 @@ struct Settled {
 
 pub(super) struct History {
     settled: VecDeque<Settled>,
+    page: BytesMut,
     /// The index of the front of `settled`. Indexes are never reused.
     first_index: u64,
     /// So many at the front are known to hold no envelope.
@@ -27,18 +31,38 @@ pub(super) struct History {
 
 impl History {
     pub(super) fn new(budget: usize) -> Self {
-        History { settled: VecDeque::new(), first_index: 0, stripped: 0, bytes: 0, budget, outcomes_dropped: 0 }
+        History {
+            settled: VecDeque::new(),
+            page: BytesMut::new(),
+            first_index: 0,
+            stripped: 0,
+            bytes: 0,
+            budget,
+            outcomes_dropped: 0,
+        }
     }
 
     pub(super) fn push(&mut self, key: KeyDigest, envelope: Bytes, expires: Time) -> u64 {
         // An outcome that could never fit does not push out those that do.
-        let envelope = Some(envelope).filter(|envelope| envelope.len() <= self.budget);
+        let envelope =
+            Some(envelope).filter(|envelope| envelope.len() <= self.budget).map(|envelope| self.compact(envelope));
         match &envelope {
             Some(envelope) => self.make_room(envelope.len()),
             None => self.outcomes_dropped += 1,
         }
         self.settled.push_back(Settled { key, expires, envelope });
         self.first_index + self.settled.len() as u64 - 1
+    }
+
+    fn compact(&mut self, envelope: Bytes) -> Bytes {
+        if envelope.len() > PAGE / 32 {
+            return envelope;
+        }
+        if self.page.capacity() < envelope.len() {
+            self.page = BytesMut::with_capacity(PAGE);
+        }
+        self.page.extend_from_slice(&envelope);
+        self.page.split().freeze()
     }
 
     fn make_room(&mut self, bytes: usize) {

@@ -14,6 +14,7 @@ use std::mem;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
+use crossbeam_utils::CachePadded;
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
 
@@ -27,6 +28,9 @@ use crate::{Error, LedgerStats};
 
 /// The most keys forgotten in one step, so that expiry never holds up anything else for long.
 const EXPIRY_STEP: usize = 512;
+
+/// So many that growing one shard is brief, and seldom holds up another thread.
+const SHARDS: usize = 128;
 
 /// A caller of a keyed job that is still in flight.
 pub(crate) struct Waiter<C> {
@@ -53,7 +57,7 @@ struct Flight<C> {
     ticket: Ticket,
     waiters: Waiters<C>,
     /// What repeats are told once the job is interrupted, until it returns.
-    interrupted: Option<Error>,
+    interrupted: Option<Box<Error>>,
 }
 
 enum Stage<C> {
@@ -96,11 +100,11 @@ pub(crate) enum Landing {
 pub(crate) struct KeyTable<C> {
     /// A shard is locked before `history`.
     records: DashMap<KeyDigest, Record<C>, foldhash::fast::RandomState>,
-    history: Mutex<History>,
+    history: CachePadded<Mutex<History>>,
     bounds: LedgerBounds,
-    keys: AtomicUsize,
+    keys: CachePadded<AtomicUsize>,
     joiners: AtomicUsize,
-    callers_numbered: AtomicU64,
+    callers_numbered: CachePadded<AtomicU64>,
     duplicates_in_flight: AtomicU64,
     duplicates_settled: AtomicU64,
 }
@@ -108,12 +112,12 @@ pub(crate) struct KeyTable<C> {
 impl<C> KeyTable<C> {
     pub(crate) fn new(bounds: LedgerBounds, first_number: u64) -> Self {
         KeyTable {
-            records: DashMap::default(),
-            history: Mutex::new(History::new(bounds.bytes)),
+            records: DashMap::with_hasher_and_shard_amount(Default::default(), SHARDS),
+            history: Mutex::new(History::new(bounds.bytes)).into(),
             bounds,
-            keys: AtomicUsize::new(0),
+            keys: AtomicUsize::new(0).into(),
             joiners: AtomicUsize::new(0),
-            callers_numbered: AtomicU64::new(first_number),
+            callers_numbered: AtomicU64::new(first_number).into(),
             duplicates_in_flight: AtomicU64::new(0),
             duplicates_settled: AtomicU64::new(0),
         }
@@ -180,7 +184,7 @@ impl<C> KeyTable<C> {
     ) -> Result<Claim, Error> {
         let claim = match &flight.interrupted {
             _ if flight.ticket == Ticket::NONE => return Ok(Claim::Held),
-            Some(error) => Claim::Replay(Err(error.clone())),
+            Some(error) => Claim::Replay(Err(Error::clone(error))),
             None => {
                 reserve(&self.joiners, self.bounds.joiners)?;
                 enter(Some(flight.ticket)).inspect_err(|_| _ = self.joiners.fetch_sub(1, Relaxed))?;
@@ -252,7 +256,7 @@ impl<C> KeyTable<C> {
         }
         let mut start_timer = false;
         match landing {
-            Landing::Interrupt(error) => flight.interrupted = Some(error),
+            Landing::Interrupt(error) => flight.interrupted = Some(error.into()),
             Landing::Release => {
                 record.remove();
                 self.keys.fetch_sub(1, Relaxed);

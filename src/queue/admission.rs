@@ -23,7 +23,7 @@ pub(crate) struct Route {
 
 /// Admissions decided in advance, so that submitters need not take the queue's lock.
 ///
-/// A plain job within it would be accepted, and needs no
+/// A job within it would be accepted, and needs no
 /// worker woken, no timer reset and no event sent.
 #[derive(Default)]
 pub(super) struct Allowance {
@@ -110,6 +110,11 @@ impl<T: Clone> Queue<T> {
     pub(super) fn accept_plain(&mut self, entry: Entry<T>) {
         self.add_timeout(&entry.terms);
         self.lanes.shared.ready.push_newest(entry);
+    }
+
+    pub(super) fn accept_noted(&mut self, entry: Entry<T>) {
+        self.add_timeout(&entry.terms);
+        self.shelve(entry);
     }
 
     pub(super) fn count_refusal(&mut self, code: Code) {
@@ -308,17 +313,13 @@ impl<T: Clone> Queue<T> {
         }
     }
 
-    /// The plain jobs that would be accepted as things stand.
-    pub(super) fn room_for_plain_jobs(&self) -> Allowance {
-        if self.phase != Phase::Open || self.outage.is_some() || self.presses_stopped > 0 || !self.is_plain() {
+    /// The jobs that would be accepted as things stand, if any worker could start them at once.
+    pub(super) fn room(&self) -> Allowance {
+        if self.phase != Phase::Open || self.outage.is_some() || self.presses_stopped > 0 || !self.flows_freely() {
             return Allowance::default();
         }
         Allowance {
-            jobs: self
-                .settings
-                .jobs
-                .saturating_add(self.free_seats(false))
-                .saturating_sub(self.lanes.shared.ready.len()),
+            jobs: self.settings.jobs.saturating_add(self.free_seats(false)).saturating_sub(self.lanes.all().jobs()),
             bytes: self.settings.bytes.saturating_sub(self.waiting_bytes()),
             ..Allowance::default()
         }
@@ -326,12 +327,12 @@ impl<T: Clone> Queue<T> {
 
     /// Those of them that could also stay in the intake until the next update.
     pub(super) fn allowance(&self) -> Allowance {
-        let nobody_to_call = self.crew.count(Duty::Parked) == 0 && !self.can_grow();
+        let nobody_to_call = self.crew.count_any(&[Duty::Parked, Duty::Hosting]) == 0 && !self.can_grow();
         if !(nobody_to_call || self.crew.count(Duty::Searching) > 0 || self.is_covered()) {
             return Allowance::default();
         }
-        let (room, ready) = (self.room_for_plain_jobs(), &self.lanes.shared.ready);
-        let below_high = self.settings.high_threshold.saturating_sub(ready.len() + 1);
+        let (room, ready) = (self.room(), &self.lanes.shared.ready);
+        let below_high = self.settings.high_threshold.saturating_sub(self.waiting() + 1);
         Allowance {
             jobs: if self.watch.is_queue_high { room.jobs } else { room.jobs.min(below_high) },
             bytes: room.bytes,

@@ -91,6 +91,10 @@ impl<T> Crew<T> {
         self.running
     }
 
+    pub(super) fn hosts_any(&self) -> bool {
+        self.running_async > 0
+    }
+
     /// How many more jobs could start without waiting for another to end, with `most` workers
     /// that each take `jobs_per_worker` of them.
     pub(super) fn room(&self, most: usize, jobs_per_worker: Option<usize>) -> usize {
@@ -165,16 +169,17 @@ impl<T> Crew<T> {
     }
 
     #[inline(always)]
-    pub(super) fn begin(&mut self, seat: usize, run: Run<T>, is_async: bool) {
+    pub(super) fn begin(&mut self, seat: usize, now: Time, is_async: bool, run: impl FnOnce() -> Run<T>) {
         self.assign(seat, Duty::Busy);
         let seat = &mut self.seats[seat];
         if seat.runs.is_empty() {
-            (seat.runs_are_async, seat.busy_since) = (is_async, run.started);
+            (seat.runs_are_async, seat.busy_since) = (is_async, now);
             self.occupied += 1;
             self.occupied_async += usize::from(is_async);
         }
-        seat.last_active = Some(run.started);
-        seat.runs.push(run);
+        seat.last_active = Some(now);
+        // Made in place, since a copy would wait for the stores that made it.
+        seat.runs.extend(std::iter::once_with(run));
         seat.jobs_before_recycling -= 1;
         if seat.jobs_before_recycling == 0 {
             (seat.is_spent, seat.is_worn_out) = (true, !seat.is_spent);

@@ -186,8 +186,8 @@ impl<T: Clone> Queue<T> {
             self.add_due(sooner, Due::Timeout(Place::Job(terms.ticket)));
             deadline = sooner;
         }
-        let run = Run { task: task.clone(), terms, started: now, deadline, interruption: None, is_stuck: false };
-        self.crew.begin(seat, run, needs.is_async);
+        let run = || Run { task: task.clone(), terms, started: now, deadline, interruption: None, is_stuck: false };
+        self.crew.begin(seat, now, needs.is_async, run);
         let job = Numbered { task, number: terms.ticket.number };
         if needs.is_async { Next::Host(job) } else { Next::Run(job) }
     }

@@ -165,15 +165,16 @@ impl<T: Clone> Queue<T> {
         queue
     }
 
-    /// Whether any worker may take the shared lane's next job with no more ado. Only then are
-    /// the short cuts taken: allowances, a lead worker, and taking a job under one lock.
+    /// Whether nothing but the want of a worker holds a ready job up. Only then are there allowances, or a lead.
+    #[inline]
+    fn flows_freely(&self) -> bool {
+        self.waiters.is_empty() && self.offers.is_empty() && !self.throttle.is_on()
+    }
+
+    /// Whether any worker may take the shared lane's next job with no more ado, under one lock.
     #[inline]
     fn is_plain(&self) -> bool {
-        self.notes.is_empty()
-            && self.waiters.is_empty()
-            && self.offers.is_empty()
-            && !self.throttle.is_on()
-            && !self.is_unsettled
+        self.notes.is_empty() && self.flows_freely() && !self.is_unsettled
     }
 
     /// How many more jobs the throttle lets start now.

@@ -39,6 +39,8 @@ pub(crate) struct Accepted {
 
 struct Intake<T: ?Sized> {
     arrivals: Vec<Entry<Arc<T>>>,
+    /// Of those arrivals that have any.
+    needs: Vec<(Ticket, Needs)>,
     allowance: Allowance,
     /// Every submission takes a number, even one that is refused.
     next_number: u64,
@@ -66,7 +68,12 @@ pub(crate) struct SharedQueue<T: ?Sized> {
 
 impl<T: ?Sized> SharedQueue<T> {
     pub(crate) fn new(queue: Queue<Arc<T>>, first_number: u64) -> Self {
-        let intake = Intake { arrivals: Vec::new(), allowance: Allowance::default(), next_number: first_number };
+        let intake = Intake {
+            arrivals: Vec::new(),
+            needs: Vec::new(),
+            allowance: Allowance::default(),
+            next_number: first_number,
+        };
         SharedQueue {
             queue: Mutex::new(queue).into(),
             intake: BriefLock::new(intake).into(),
@@ -101,22 +108,16 @@ impl<T: ?Sized> SharedQueue<T> {
     /// Numbers the entry's ticket, and admits or refuses it. `needs` is `None` for a plain job.
     pub(crate) fn offer(
         &self,
-        Entry { terms, task }: Entry<Arc<T>>,
+        entry: Entry<Arc<T>>,
         needs: Option<&Needs>,
         route: Route,
     ) -> WithEffects<Result<Accepted, Error>, T> {
-        match if needs.is_none() { self.offer_to_intake(terms, task) } else { Err(task) } {
-            Ok(accepted) => (Ok(accepted), Vec::new()),
-            Err(task) => {
-                let mut verdict = None;
-                let ((), effects) =
-                    self.offer_all([(Entry { terms, task }, needs)], route, |given| verdict = Some(given));
-                (verdict.expect("each entry gets a verdict"), effects)
-            }
-        }
+        let mut verdict = None;
+        let ((), effects) = self.offer_all([(entry, needs)], route, |given| verdict = Some(given));
+        (verdict.expect("each entry gets a verdict"), effects)
     }
 
-    /// Offers each entry in turn, under one lock and with one sweep of wakes at the end.
+    /// Offers each entry in turn, with one sweep of wakes at the end.
     #[inline(never)]
     pub(crate) fn offer_all<'a>(
         &self,
@@ -124,9 +125,23 @@ impl<T: ?Sized> SharedQueue<T> {
         route: Route,
         mut on_verdict: impl FnMut(Result<Accepted, Error>),
     ) -> WithEffects<(), T> {
+        let (mut entries, mut intake) = (entries.into_iter().peekable(), self.intake.lock());
+        while let Some((entry, needs)) = entries.next_if(|(entry, needs)| {
+            !route.awaits_claim && needs.is_none_or(Needs::may_use_intake) && intake.allowance.spend(&entry.terms)
+        }) {
+            let accepted = self.arrive(&mut intake, entry);
+            if let Some(needs) = needs {
+                intake.needs.push((accepted.ticket, *needs));
+                self.has_urgent_arrival.store(true, Relaxed);
+            }
+            on_verdict(Ok(accepted));
+        }
+        drop(intake);
+        if entries.peek().is_none() {
+            return ((), Vec::new());
+        }
         self.update_locked(self.queue.lock(), |queue, intake| {
             let mut room = Allowance::default();
-            let mut entries = entries.into_iter().peekable();
             while let Some((mut entry, needs)) = entries.next() {
                 let accepted = Accepted { ticket: intake.issue_ticket(&mut entry.terms), is_imminent: false };
                 if needs.is_none() && room.spend(&entry.terms) {
@@ -134,7 +149,7 @@ impl<T: ?Sized> SharedQueue<T> {
                     on_verdict(Ok(accepted));
                 } else {
                     on_verdict(queue.offer(entry, needs.copied().unwrap_or_default(), route).map(|()| accepted));
-                    room = entries.peek().map_or_else(Allowance::default, |_| queue.room_for_plain_jobs());
+                    room = entries.peek().map_or_else(Allowance::default, |_| queue.room());
                 }
             }
         })
@@ -218,7 +233,13 @@ impl<T: ?Sized> SharedQueue<T> {
         change: impl FnOnce(&mut Queue<Arc<T>>, &mut Intake<T>) -> R,
     ) -> WithEffects<R, T> {
         let mut intake = self.intake.lock();
-        intake.arrivals.drain(..).for_each(|entry| queue.accept_plain(entry));
+        if intake.needs.is_empty() {
+            intake.arrivals.drain(..).for_each(|entry| queue.accept_plain(entry));
+        } else {
+            intake.needs.drain(..).for_each(|(ticket, needs)| queue.note(ticket, needs));
+            intake.needs.shrink_to(KEPT_CAPACITY);
+            intake.arrivals.drain(..).for_each(|entry| queue.accept_noted(entry));
+        }
         if self.has_urgent_arrival.load(Relaxed) {
             self.has_urgent_arrival.store(false, Relaxed);
         }

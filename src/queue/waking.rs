@@ -62,7 +62,10 @@ impl<T: Clone> Queue<T> {
     fn active_lead(&self) -> Option<usize> {
         // A second running job is a long one, which has held up an earlier lead.
         let is_active = |&lead: &usize| matches!(self.crew[lead].duty, Duty::Busy | Duty::Searching);
-        self.pace.lead().filter(|lead| is_active(lead) && self.crew.running() <= 1 && self.is_plain())
+        let may_take_any = || self.flows_freely() && self.lanes.seats_with_ready_jobs().next().is_none();
+        self.pace
+            .lead()
+            .filter(|lead| is_active(lead) && self.crew.running() <= 1 && !self.crew.hosts_any() && may_take_any())
     }
 
     #[inline]

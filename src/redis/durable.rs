@@ -86,8 +86,10 @@ impl Enqueue {
         envelope.priority = Some(priority);
         let write = || (portable.write)(envelope, &Directions::durable(options), codec, engine.settings.frames);
         let frame = contain(write).map_err(|panic| bad_frame(format!("writing the job panicked: {panic}")))??;
-        let (fingerprint, id) =
-            options.keying.scoped()?.map_or((None, id), |(key, digest)| (Some(key.fingerprint), digest));
+        let (fingerprint, id) = options
+            .keying
+            .scoped()?
+            .map_or((None, id), |(key, digest)| (Some(key.fingerprint.of_job(&portable.name)), digest));
         let bytes = frame.as_bytes().len().next_multiple_of(SIZE_STEP);
         let operation = Operation::new("enqueue")
             .id(id)

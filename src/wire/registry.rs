@@ -86,6 +86,11 @@ impl Registered {
         self.by_type.get(&TypeId::of::<J>())?.downcast_ref()
     }
 
+    /// The registered name if there is one, since that outlasts a renaming of the type.
+    pub(crate) fn name_of<J: Job>(&self) -> &str {
+        self.portable::<J>().map_or(std::any::type_name::<J>(), |portable| &portable.name)
+    }
+
     /// Whether `incoming` submits a registered job that is async.
     pub(crate) fn is_async(&self, incoming: &Incoming) -> bool {
         let Incoming::Envelope(Envelope::Submit(submit), _) = incoming else { return false };
@@ -148,6 +153,7 @@ impl<S> JobRegistry<S> {
     where
         J: Job<Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
     {
+        const { assert!(J::VERSION >= 1, "a job's VERSION starts at 1") };
         let write: WriteJob<J> = |submit, directions, codec, limits| {
             let envelope = Envelope::Submit(submit);
             let mut written = envelope.written();
