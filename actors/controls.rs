@@ -81,7 +81,7 @@ impl<J: Job> Handler<Batch<J>> for Scheduler<J::State> {
     type Result = Later<Outcomes<J>>;
 
     fn handle(&mut self, Batch(jobs): Batch<J>, _: &mut Self::Context) -> Self::Result {
-        Later(Box::new(move |engine, route| batch::send(engine, jobs, route)))
+        Later(Box::new(move |engine, route| batch::send(engine, jobs.into_iter(), route)))
     }
 }
 
@@ -97,7 +97,7 @@ impl<J: Job> Handler<StopThePress<J>> for Scheduler<J::State> {
     type Result = Later<Outcomes<J>>;
 
     fn handle(&mut self, StopThePress(workers, jobs): StopThePress<J>, _: &mut Self::Context) -> Self::Result {
-        Later(Box::new(move |engine, route| batch::stop_the_press(engine, workers, jobs, route)))
+        Later(Box::new(move |engine, route| batch::stop_the_press(engine, workers, jobs.into_iter(), route)))
     }
 }
 

@@ -7,16 +7,14 @@ use crate::contain::{contain, discard};
 use crate::engine::{Admission, Engine, Slot};
 use crate::error::Outcome;
 use crate::queue::Route;
-use crate::submit::Options;
 use crate::{Error, Job, Pending, Reply, Submit, clock};
 
 /// A batch sleeps until the last of so many jobs has ended, so that it is not woken for each.
 const AWAITED_TOGETHER: usize = 512;
-/// Workers start on a longer batch while the rest is admitted, and never wait long for the queue's lock.
-const MOST_ADMITTED_AT_ONCE: usize = 1024;
 
 pub(crate) type Outcomes<J> = Vec<Outcome<<J as Job>::Output, <J as Job>::Error>>;
 pub(crate) type WorkerOutcomes<J> = BTreeMap<usize, Outcome<<J as Job>::Output, <J as Job>::Error>>;
+type Admissions<J> = Vec<Admission<J, Slot<<J as Job>::Output, <J as Job>::Error>>>;
 
 /// What [`Pool::stop_the_press`](crate::Pool::stop_the_press) does with the workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,40 +25,23 @@ pub enum PressWorkers {
     Rebuild,
 }
 
-/// Passes on each job's admission, in order.
-pub(crate) fn admit<J: Job, R>(
-    engine: &Engine,
-    jobs: Vec<Submit<J>>,
-    route: Route,
-    mut then: impl FnMut(Admission<J, Slot<J::Output, J::Error>>) -> R,
-) -> Vec<R> {
+pub(crate) fn admit<J: Job>(engine: &Engine, jobs: impl Iterator<Item = Submit<J>>, route: Route) -> Admissions<J> {
     let (now, mut workers) = (clock::now(), None);
-    if jobs.len() > MOST_ADMITTED_AT_ONCE && may_start_early(&jobs) {
-        let admit =
-            |submit| engine.admit_prepared(engine.prepare(submit, Slot::new(), now, &mut workers), route, &mut then);
-        return jobs.into_iter().map(admit).collect();
-    }
-    let mut admissions: Vec<_> =
-        jobs.into_iter().map(|submit| engine.prepare(submit, Slot::new(), now, &mut workers)).collect();
+    let mut admissions: Vec<_> = jobs.map(|submit| engine.prepare(submit, Slot::new(), now, &mut workers)).collect();
     engine.admit_all(&mut admissions, route);
-    admissions.into_iter().map(then).collect()
+    admissions
 }
 
-/// Whether no job could run before an earlier one, or have it refused.
-fn may_start_early<J: Job>(jobs: &[Submit<J>]) -> bool {
-    let is_apart = |options: &Options<J>| options.id.is_some() || options.tenant.is_some();
-    jobs.iter()
-        .all(|job| job.basics.priority == jobs[0].basics.priority && !job.options.as_deref().is_some_and(is_apart))
+pub(crate) fn send<J: Job>(
+    engine: &Arc<Engine>,
+    jobs: impl Iterator<Item = Submit<J>>,
+    route: Route,
+) -> Pending<Outcomes<J>> {
+    outcomes(engine, admit(engine, jobs, route), route)
 }
 
-pub(crate) fn send<J: Job>(engine: &Arc<Engine>, jobs: Vec<Submit<J>>, route: Route) -> Pending<Outcomes<J>> {
-    let mut replies = admit(
-        engine,
-        jobs,
-        route,
-        #[inline(always)]
-        |admission| Reply::of(engine, admission),
-    );
+fn outcomes<J: Job>(engine: &Arc<Engine>, admissions: Admissions<J>, route: Route) -> Pending<Outcomes<J>> {
+    let mut replies: Vec<_> = admissions.into_iter().map(|admission| Reply::of(engine, admission)).collect();
     if !route.can_wait {
         // It came by `do_send`.
         replies.drain(..).for_each(Reply::detach);
@@ -85,7 +66,7 @@ pub(crate) fn broadcast<J: Job + Clone>(engine: &Arc<Engine>, job: J, route: Rou
     let copy = |&id: &usize| Submit::new(job.clone()).worker(id).priority(i32::MAX);
     let copies = contain(|| workers.iter().map(copy).collect::<Vec<_>>());
     discard(job);
-    match copies.map(|copies| send(engine, copies, route)) {
+    match copies.map(|copies| send(engine, copies.into_iter(), route)) {
         Ok(outcomes) => Pending::new(async { workers.into_iter().zip(outcomes.await).collect() }),
         Err(message) => Pending::new(async move {
             workers.into_iter().map(|id| (id, Err(Error::Panicked { message: message.clone() }))).collect()
@@ -96,16 +77,18 @@ pub(crate) fn broadcast<J: Job + Clone>(engine: &Arc<Engine>, job: J, route: Rou
 pub(crate) fn stop_the_press<J: Job>(
     engine: &Arc<Engine>,
     workers: PressWorkers,
-    replacement: Vec<Submit<J>>,
+    replacement: impl Iterator<Item = Submit<J>>,
     route: Route,
 ) -> Pending<Outcomes<J>> {
+    // Collected first, so that no code of the caller's can panic while the press is stopped.
+    let replacement: Vec<_> = replacement.collect();
     let press = engine.update(|queue| {
         if workers == PressWorkers::Rebuild {
             queue.replace_workers();
         }
         queue.stop_press()
     });
-    let outcomes = send(engine, replacement, Route { replaces: Some(press), ..route });
+    let admissions = admit(engine, replacement.into_iter(), Route { replaces: Some(press), ..route });
     engine.update(|queue| queue.restart_press());
-    outcomes
+    outcomes(engine, admissions, route)
 }

@@ -72,14 +72,14 @@ impl<S: 'static> Pool<S> {
         &self,
         jobs: impl IntoIterator<Item: Into<Submit<J>>>,
     ) -> Pending<Outcomes<J>> {
-        batch::send(&self.engine, jobs.into_iter().map(Into::into).collect(), AWAITED)
+        batch::send(&self.engine, jobs.into_iter().map(Into::into), AWAITED)
     }
 
     /// As [`send_batch`](Self::send_batch), but gives what [`submit`](Self::submit) does for each job.
     #[must_use = "a job that was refused is lost unless its result is read"]
     pub fn submit_batch<J: Job<State = S>>(&self, jobs: impl IntoIterator<Item: Into<Submit<J>>>) -> Vec<Submitted<J>> {
-        let jobs = jobs.into_iter().map(Into::into).collect();
-        batch::admit(&self.engine, jobs, Route::default(), |admission| JobHandle::of(&self.engine, admission))
+        let admissions = batch::admit(&self.engine, jobs.into_iter().map(Into::into), Route::default());
+        admissions.into_iter().map(|admission| JobHandle::of(&self.engine, admission)).collect()
     }
 
     /// Runs a clone of `job` on every worker that the pool has now, ahead of its other jobs, and
@@ -95,7 +95,7 @@ impl<S: 'static> Pool<S> {
         workers: PressWorkers,
         replacement: impl IntoIterator<Item: Into<Submit<J>>>,
     ) -> Pending<Outcomes<J>> {
-        batch::stop_the_press(&self.engine, workers, replacement.into_iter().map(Into::into).collect(), AWAITED)
+        batch::stop_the_press(&self.engine, workers, replacement.into_iter().map(Into::into), AWAITED)
     }
 
     /// Cancels every job that waits or runs.

@@ -92,16 +92,8 @@ impl Engine {
         route: Route,
         then: impl FnOnce(Admission<J, C>) -> R,
     ) -> R {
-        self.admit_prepared(self.prepare(submit, caller, clock::now(), &mut None), route, then)
-    }
-
-    #[inline(always)]
-    pub(crate) fn admit_prepared<J: Job, C: Caller<J::Output, J::Error>, R>(
-        &self,
-        Admission { submission, verdict, terms, basics, .. }: Admission<J, C>,
-        route: Route,
-        then: impl FnOnce(Admission<J, C>) -> R,
-    ) -> R {
+        let Admission { submission, verdict, terms, basics, .. } =
+            self.prepare(submit, caller, clock::now(), &mut None);
         if submission.extras.is_none()
             && let Ok(Accepted { ticket, is_imminent }) = self.queue.offer_to_intake(terms, submission.clone())
         {
