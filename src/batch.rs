@@ -18,6 +18,7 @@ type Admissions<J> = Vec<Admission<J, Slot<<J as Job>::Output, <J as Job>::Error
 
 /// What [`Pool::stop_the_press`](crate::Pool::stop_the_press) does with the workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PressWorkers {
     /// They keep their state.
     Keep,

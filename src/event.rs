@@ -37,8 +37,7 @@ impl Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             JobId::Generated(number) => write!(f, "#{number:x}"),
-            JobId::Supplied(Id::Integer(number)) => write!(f, "{number}"),
-            JobId::Supplied(Id::Text(text)) => write!(f, "{text:?}"),
+            JobId::Supplied(id) => Display::fmt(id, f),
         }
     }
 }

@@ -182,6 +182,12 @@ where
     }
 }
 
+impl<S, F: Clone> Clone for JobFn<S, F> {
+    fn clone(&self) -> Self {
+        JobFn { code: self.code.clone(), state: PhantomData }
+    }
+}
+
 impl<S, F> Debug for JobFn<S, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("JobFn").finish_non_exhaustive()

@@ -268,6 +268,7 @@ pub struct WaitTimeout;
 
 /// Why [`JobSet::all`] gave no outputs.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum WaitError<E = Infallible> {
     /// The wait gave up. The jobs go on, and the set is as it was.
     #[error("the jobs did not all finish in time")]

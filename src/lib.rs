@@ -82,6 +82,8 @@ mod tree;
 pub mod web;
 pub mod wire;
 
+/// The version of `actix` whose addresses and messages these are.
+pub use actix;
 /// The version of `prometheus` whose registry [`Builder::metrics`] takes.
 pub use prometheus;
 /// The token that [`Submit::cancel_on`] takes.

@@ -7,8 +7,8 @@ use std::task::{Context, Poll};
 use crate::engine::here;
 
 /// The result of an operation on the pool that is already under way. Await it on any runtime,
-/// or [`wait`](Pending::wait) for it.
-#[must_use = "the operation goes on, but nothing waits for it"]
+/// or [`wait`](Pending::wait) for it. Dropping one that stands for jobs, such as a batch's, cancels them.
+#[must_use = "await it or call `wait`; dropping it cancels any jobs that it stands for"]
 pub struct Pending<T>(Pin<Box<dyn Future<Output = T> + Send>>);
 
 impl<T> Pending<T> {

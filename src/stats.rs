@@ -27,7 +27,7 @@ pub struct Stats {
     pub refused: u64,
     /// Submissions that repeated a key, and joined or replayed its job.
     pub replayed: u64,
-    /// Jobs that have not started yet.
+    /// Jobs that wait to start, or to be tried again.
     pub waiting: u64,
     /// Jobs on a worker, including those whose caller has left.
     pub running: u64,

@@ -128,6 +128,13 @@ impl<J: Job> Submit<J> {
         self
     }
 
+    /// The bytes that the job holds while it waits, in place of [`Job::weight`]. A closure or a
+    /// [`Map`](crate::Map) otherwise weighs nothing.
+    pub fn weight(mut self, bytes: usize) -> Self {
+        self.basics.weight = bytes;
+        self
+    }
+
     /// As [`timeout`](Self::timeout), but counts from the job's start, however long it waited.
     pub fn run_timeout(mut self, timeout: Duration) -> Self {
         self.options().run_timeout = Some(timeout);
@@ -278,6 +285,7 @@ impl<J: Job> Debug for Submit<J> {
 /// `?` turns it into an [`Error`].
 #[derive(thiserror::Error)]
 #[error("{error}")]
+#[non_exhaustive]
 pub struct Refused<J: Job> {
     /// Why the job was refused.
     pub error: Error,

@@ -141,7 +141,7 @@ pub struct CloseReport {
     /// Worker threads that have not ended, because they are stuck in a job, a state factory or a
     /// `Drop`. A thread cannot be killed; each ends when its code returns.
     pub workers_left: usize,
-    /// The final counts. `failures["closed"]` is how many jobs the close cut short.
+    /// The final counts. Jobs that the close cut short are among the `failures`, as `closed`.
     pub stats: Stats,
 }
 

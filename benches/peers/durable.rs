@@ -45,7 +45,7 @@ impl Job for Echo {
 
 fn ours(at_once: usize, job: Echo) -> Contender {
     let (server, jobs) = (Server::start(), JobRegistry::new().register::<Echo>("echo"));
-    let pool = server.join(Pool::builder().workers(2).jobs(jobs).metrics(&prometheus::Registry::new()));
+    let pool = server.join(Pool::builder().name("bench").workers(2).jobs(jobs).metrics(&prometheus::Registry::new()));
     let queue = pool.durable_queue().unwrap();
     Contender::blocking("durable queue", at_once as u64, move |cost| {
         let _server = &server;

@@ -20,7 +20,7 @@ mod tokens;
 mod turn;
 
 use std::any::Any;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use futures_util::future::{LocalBoxFuture, OptionFuture};
@@ -130,6 +130,8 @@ pub(crate) struct Engine {
     /// The System's runtime, until the pool has closed.
     pub(crate) runtime: Mutex<Option<Handle>>,
     pub(crate) tasks: TaskTracker,
+    /// Of the long request bodies that are being read.
+    pub(crate) bytes_arriving: AtomicUsize,
     this: Weak<Engine>,
 }
 
@@ -158,6 +160,7 @@ impl Engine {
             redis: OnceLock::new(),
             runtime: Mutex::default(),
             tasks: TaskTracker::new(),
+            bytes_arriving: AtomicUsize::new(0),
             this: this.clone(),
             history: History::default(),
             jobs,

@@ -37,6 +37,7 @@ use self::watchers::Watchers;
 use crate::engine::Engine;
 use crate::ledger::KeyDigest;
 use crate::secret::random_id;
+use crate::settings::Settings;
 use crate::{Error, Pending, StartError};
 
 /// How long a close waits for the last outcomes to be stored.
@@ -84,6 +85,11 @@ impl Redis {
         engine: &Arc<Engine>,
     ) -> Result<(Connected, Pending<Result<(), StartError>>), StartError> {
         let refuse = |problem| StartError::Setting { setting: "redis", problem };
+        if engine.settings.name == Settings::default().name {
+            return Err(refuse(
+                "needs the pool to have a name, since all pools of one name share their jobs and keys".into(),
+            ));
+        }
         let address = self.check().map_err(refuse)?;
         let (report_first_attempt, first_attempt) = oneshot::channel();
         let (closed, (report_start, started)) = (CancellationToken::new(), std::sync::mpsc::channel());

@@ -86,7 +86,7 @@ impl Debug for Redis {
 
 impl<S> Builder<S> {
     /// Makes idempotency keys hold across replicas and restarts, and gives the pool a
-    /// [durable queue](crate::Pool::durable_queue). Default: none.
+    /// [durable queue](crate::Pool::durable_queue). The pool needs a [name](Self::name). Default: none.
     ///
     /// The pool starts even if Redis cannot be reached, and keeps trying. It does not start if Redis refuses it.
     pub fn redis(mut self, redis: Redis) -> Self {

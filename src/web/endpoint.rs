@@ -1,6 +1,5 @@
 //! Registered jobs over HTTP.
 
-use std::borrow::Cow;
 use std::fmt::{self, Debug};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -11,20 +10,18 @@ use actix_web::dev::{HttpServiceFactory, Payload};
 use actix_web::http::header::{self, HeaderValue};
 use actix_web::middleware::DefaultHeaders;
 use actix_web::web::{self, Data, Path};
-use actix_web::{FromRequest, HttpMessage, HttpRequest, HttpResponse};
+use actix_web::{FromRequest, HttpRequest, HttpResponse};
 use bytes::{Bytes, BytesMut};
-use encoding_rs::Encoding;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 use tokio_util::codec::Decoder;
 
-use super::access::is_cross_site;
-use super::body::{self, off_thread};
 use super::idempotency::KeyIsHeld;
-use super::monitor::query;
+use super::negotiation::{codec_of, media_type, prefers_async, query, refuse_forms_from_other_sites, to_utf8};
+use super::off_thread::off_thread;
 use super::problem::Problem;
 use super::results::{self, Reservation};
-use super::{Idempotency, KeyScope, nothing_happened};
+use super::{Idempotency, KeyScope, body, nothing_happened};
 use crate::engine::Engine;
 use crate::wire::{
     Call, Codec, Envelope, Frame, FrameCodec, LONGEST_DECODED_INLINE, Peer, ReplyBy, Request, Restrictions, StreamError,
@@ -135,7 +132,7 @@ impl<S> JobEndpoint<S> {
         {
             self.engine().check_room(len)?;
         }
-        let sent = body::read(headers, payload, self.max_body_bytes).await?;
+        let sent = body::read(self.engine(), headers, payload, self.max_body_bytes).await?;
         body::decompress(headers, sent, self.max_body_bytes).await
     }
 
@@ -148,6 +145,7 @@ impl<S> JobEndpoint<S> {
         let codec = codec_of(request)?;
         let body = self.read_body(request, payload).await?;
         let body = if codec == Codec::Json { to_utf8(request, body)? } else { body };
+        body::check_len(body.len(), self.max_body_bytes)?;
 
         #[cfg(feature = "redis")]
         if let Some(redis) = engine.redis.get().filter(|_| prefers_async(request)) {
@@ -256,61 +254,6 @@ fn split(body: Bytes, engine: &Engine) -> Result<Vec<Frame>, Error> {
         Err(StreamError::Frame(error)) => Err(error),
         Err(StreamError::Io(_)) => unreachable!("cutting a buffer does no I/O"),
     }
-}
-
-pub(super) fn media_type(codec: Codec) -> &'static str {
-    match codec {
-        Codec::Json => "application/json",
-        Codec::Cbor => "application/cbor",
-    }
-}
-
-/// What clients send when they are not told a type, and any page can send without the server's leave.
-fn has_default_type(request: &HttpRequest) -> bool {
-    let defaults = ["", "text/plain", "application/x-www-form-urlencoded", "multipart/form-data"];
-    defaults.iter().any(|default| request.content_type().eq_ignore_ascii_case(default))
-}
-
-fn refuse_forms_from_other_sites(request: &HttpRequest) -> Result<(), Problem> {
-    match has_default_type(request) && is_cross_site(request) {
-        true => Err(Problem::forbidden("a request from another site must name its Content-Type")),
-        false => Ok(()),
-    }
-}
-
-fn codec_of(request: &HttpRequest) -> Result<Codec, Problem> {
-    let subtype = request.content_type().rsplit(['/', '+']).next().unwrap_or_default();
-    match subtype {
-        _ if subtype.eq_ignore_ascii_case("json") => Ok(Codec::Json),
-        _ if subtype.eq_ignore_ascii_case("cbor") => Ok(Codec::Cbor),
-        _ if has_default_type(request) && !subtype.eq_ignore_ascii_case("form-data") => {
-            refuse_forms_from_other_sites(request).map(|()| Codec::Json)
-        }
-        _ => Err(body::unsupported("Content-Type must be application/json or application/cbor")),
-    }
-}
-
-fn to_utf8(request: &HttpRequest, body: Bytes) -> Result<Bytes, Problem> {
-    // By hand, because the `mime` crate refuses the space that HTTP allows before a semicolon.
-    let content_type =
-        request.headers().get(header::CONTENT_TYPE).map_or(&b""[..], HeaderValue::as_bytes).to_ascii_lowercase();
-    let label =
-        content_type.split(|&byte| byte == b';').find_map(|parameter| parameter.trim_ascii().strip_prefix(b"charset="));
-    let label: Vec<u8> = label.unwrap_or(b"utf-8").iter().copied().filter(|&byte| byte != b'"').collect();
-    let charset =
-        Encoding::for_label(&label).ok_or_else(|| body::unsupported("the Content-Type's charset is unknown"))?;
-    match charset.decode(&body) {
-        (_, charset, true) => Err(Problem::bad_request(format!("the body is not valid {}", charset.name()))),
-        (Cow::Borrowed(text), ..) => Ok(body.slice_ref(text.trim_ascii_end().as_bytes())),
-        (Cow::Owned(text), ..) => Ok(text.into()),
-    }
-}
-
-fn prefers_async(request: &HttpRequest) -> bool {
-    let preferences =
-        request.headers().get_all("prefer").flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
-    let mut names = preferences.filter_map(|preference| preference.split(|byte| b";=".contains(byte)).next());
-    names.any(|name| name.trim_ascii().eq_ignore_ascii_case(b"respond-async"))
 }
 
 impl<S> Clone for JobEndpoint<S> {

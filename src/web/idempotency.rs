@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use actix_web::body::{BodySize, BodyStream, BoxBody, EitherBody, MessageBody};
 use actix_web::dev::{Service, ServiceRequest, ServiceResponse, Transform, forward_ready};
+use actix_web::error::InternalError;
 use actix_web::http::header::HeaderName;
 use actix_web::http::{Method, StatusCode};
 use actix_web::{HttpMessage, HttpRequest, HttpResponse};
@@ -173,7 +174,7 @@ impl Idempotency {
         let key = KeyDigest::of(&key_header::read(request.headers())?.ok_or_else(missing)?);
         let key = self.scope.of(request.request())?.map_or(key, |user| key.within(user)).apart("request");
         let payload = request.take_payload();
-        let sent = body::read(request.headers(), payload, self.max_body_bytes).await?;
+        let sent = body::read(&self.engine, request.headers(), payload, self.max_body_bytes).await?;
         request.set_payload(sent.clone().into());
         // A client may compress the same body differently each time. If it cannot be read, the handler decides.
         let plain = body::decompress(request.headers(), sent.clone(), self.max_body_bytes).await.unwrap_or(sent);
@@ -310,9 +311,10 @@ where
             let (request, response) = response.into_parts();
             Ok(ServiceResponse::new(request, store(response, settle, limit).await))
         }
+        // Some errors give their response only once.
         Err(error) => {
-            store(error.error_response(), settle, limit).await;
-            Err(error)
+            let response = store(error.error_response(), settle, limit).await;
+            Err(InternalError::from_response(error, response).into())
         }
     }
 }

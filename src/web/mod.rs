@@ -33,6 +33,8 @@ mod endpoint;
 mod idempotency;
 mod key_header;
 mod monitor;
+mod negotiation;
+mod off_thread;
 mod probes;
 mod problem;
 mod refusing;

@@ -7,14 +7,14 @@ use std::rc::Rc;
 use actix_web::dev::{HttpServiceFactory, Service};
 use actix_web::http::header::{self, ContentType};
 use actix_web::middleware::DefaultHeaders;
-use actix_web::web::{self, Data, Query};
+use actix_web::web::{self, Data};
 use actix_web::{HttpRequest, HttpResponse};
 use futures_util::future::Either;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::Access;
+use super::negotiation::query;
 use super::problem::Problem;
 use crate::engine::Engine;
 use crate::history::millis;
@@ -150,10 +150,6 @@ async fn shared(engine: &Engine) -> Option<serde_json::Value> {
 #[cfg(not(feature = "redis"))]
 async fn shared(_: &Engine) -> Option<serde_json::Value> {
     None
-}
-
-pub(super) fn query<T: DeserializeOwned>(request: &HttpRequest) -> Result<T, Problem> {
-    Query::from_query(request.query_string()).map(Query::into_inner).map_err(Problem::bad_request)
 }
 
 async fn page() -> HttpResponse {

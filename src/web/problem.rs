@@ -8,7 +8,7 @@ use actix_web::{HttpResponse, ResponseError};
 use serde_json::json;
 
 use super::response::Response;
-use crate::{ControlError, Error, Failure, Job, Refused};
+use crate::{ControlError, Error, Failure, ItemError, Job, Refused};
 
 /// A closed pool's successor, or a pool that retries its workers, has no rate to go by.
 const WHEN_CLOSED: Duration = Duration::from_secs(1);
@@ -35,6 +35,10 @@ impl Problem {
 
     pub(super) fn forbidden(detail: impl Display) -> Self {
         Problem::new(StatusCode::FORBIDDEN, "forbidden", detail)
+    }
+
+    pub(super) fn unsupported(detail: impl Display) -> Self {
+        Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type", detail)
     }
 
     pub(super) fn started(mut self) -> Self {
@@ -113,7 +117,22 @@ impl<E: ResponseError> ResponseError for Error<E> {
     }
 
     fn error_response(&self) -> HttpResponse {
-        if let Error::Failed(own) = self { own.error_response() } else { Problem::of(self).error_response() }
+        match self {
+            Error::Failed(own) => own.error_response(),
+            Error::FailedElsewhere { message } => Internal(message).error_response(),
+            other => Problem::of(other).error_response(),
+        }
+    }
+}
+
+/// The failed item's own response.
+impl<E: ResponseError> ResponseError for ItemError<E> {
+    fn status_code(&self) -> StatusCode {
+        self.error.status_code()
+    }
+
+    fn error_response(&self) -> HttpResponse {
+        self.error.error_response()
     }
 }
 
@@ -135,6 +154,7 @@ impl<E: Display> Display for Internal<E> {
 
 impl<E: Debug + Display> ResponseError for Internal<E> {
     fn error_response(&self) -> HttpResponse {
+        tracing::error!(error = self.to_string(), "a job failed, and its client gets a 500");
         Problem::of(&Error::Failed("the job failed")).error_response()
     }
 }

@@ -8,8 +8,8 @@ use actix_web::http::{StatusCode, header};
 use bytes::Bytes;
 use serde_json::json;
 
-use super::endpoint::media_type;
 use super::idempotency::KeyIsHeld;
+use super::negotiation::media_type;
 use super::problem::Problem;
 use super::response::Response;
 use crate::engine::{Departure, Engine, Lease, Leasing, OnEnd};

@@ -47,7 +47,8 @@ impl Write for WithSlack<'_> {
     }
 }
 
-pub(super) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, String> {
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let mut bytes = bytes.strip_prefix(&SELF_DESCRIBED).unwrap_or(bytes);
     // ciborium needs room for the longest name, and clearing 4 KiB would cost more than a short value does.
     let value = if bytes.len() <= 64 { read(&mut bytes, &mut [0; 64]) } else { read(&mut bytes, &mut [0; 4096]) }?;
     if bytes.is_empty() { Ok(value) } else { Err(format!("{} bytes of it were left unread", bytes.len())) }

@@ -163,6 +163,22 @@ macro_rules! id_from {
 id_from!(Integer: i32, i64, u32, u64);
 id_from!(Text: &str, String);
 
+impl From<usize> for Id {
+    fn from(id: usize) -> Self {
+        (id as u64).into()
+    }
+}
+
+/// Text is quoted, so that it differs from a number and cannot forge a line of a log.
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Id::Integer(number) => write!(f, "{number}"),
+            Id::Text(text) => write!(f, "{text:?}"),
+        }
+    }
+}
+
 impl<'de> Deserialize<'de> for Id {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Id, D::Error> {
         deserializer.deserialize_any(IdVisitor)

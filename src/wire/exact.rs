@@ -49,7 +49,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Exact<D> {
         deserialize_char() | deserialize_str() | deserialize_string() => deserialize_string(Exact);
         deserialize_identifier() => deserialize_identifier(Exact);
         deserialize_bytes() | deserialize_byte_buf() => deserialize_byte_buf(Exact);
-        deserialize_option() => deserialize_option(Exact);
+        deserialize_option() => deserialize_option(Optional);
         deserialize_unit() | deserialize_unit_struct(name: &str) => deserialize_unit(Exact);
         deserialize_seq() | deserialize_tuple(len: usize) | deserialize_tuple_struct(name: &str, len: usize)
             => deserialize_seq(Exact);
@@ -74,7 +74,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Exact<D> {
     }
 
     fn is_human_readable(&self) -> bool {
-        false
+        self.0.is_human_readable()
     }
 }
 
@@ -96,15 +96,16 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Exact<V> {
     pass_on! {
         visit_bool(value: bool), visit_i64(value: i64), visit_i128(value: i128), visit_u64(value: u64),
         visit_u128(value: u128), visit_f64(value: f64), visit_str(value: &str), visit_string(value: String),
-        visit_bytes(value: &[u8]), visit_byte_buf(value: Vec<u8>), visit_none(), visit_unit()
+        visit_bytes(value: &[u8]), visit_byte_buf(value: Vec<u8>), visit_unit()
+    }
+
+    /// serde's untagged and flattened types take a unit for `None`, but not the reverse.
+    fn visit_none<E: de::Error>(self) -> Result<V::Value, E> {
+        self.0.visit_unit()
     }
 
     fn visit_u8<E: de::Error>(self, _: u8) -> Result<V::Value, E> {
         Err(not_a_byte(&self))
-    }
-
-    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<V::Value, D::Error> {
-        self.0.visit_some(Exact(deserializer))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, access: A) -> Result<V::Value, A::Error> {
@@ -177,6 +178,22 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Parts<A> {
 
     fn size_hint(&self) -> Option<usize> {
         self.access.size_hint()
+    }
+}
+
+struct Optional<V>(V);
+
+impl<'de, V: Visitor<'de>> Visitor<'de> for Optional<V> {
+    type Value = V::Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.expecting(f)
+    }
+
+    pass_on!(visit_none());
+
+    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<V::Value, D::Error> {
+        self.0.visit_some(Exact(deserializer))
     }
 }
 

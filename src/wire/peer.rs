@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -35,6 +35,14 @@ pub(crate) struct Restrictions {
 }
 
 impl Restrictions {
+    /// Once one reply has not fitted, none does, so that no more work is wasted.
+    pub(super) fn spend_on_reply(&self, bytes: usize) -> Result<(), Error> {
+        match self.reply_bytes.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(bytes))) {
+            Ok(left) if left > bytes => Ok(()),
+            _ => Err(Error::TooLarge { cause: "the replies together are too long".to_owned() }),
+        }
+    }
+
     pub(crate) fn check(&self, priority: Option<i32>, has_key: bool) -> Result<(), String> {
         match priority.filter(|priority| !self.priorities.contains(priority)) {
             Some(priority) => Err(format!("the priority {priority} is outside the allowed {:?}", self.priorities)),

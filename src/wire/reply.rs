@@ -1,7 +1,6 @@
 //! The frame that answers a request.
 
 use std::fmt::Display;
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
@@ -78,11 +77,8 @@ impl ReplyTo {
             }
         };
         let within_budget = |frame: Frame| {
-            let spend = |left: usize| left.checked_sub(frame.as_bytes().len());
-            match self.restrictions.as_ref().map(|limits| limits.reply_bytes.fetch_update(Relaxed, Relaxed, spend)) {
-                Some(Err(_)) => Err(Error::TooLarge { cause: "the replies together are too long".to_owned() }),
-                _ => Ok(frame),
-            }
+            let spent = self.restrictions.as_ref().map(|limits| limits.spend_on_reply(frame.as_bytes().len()));
+            spent.unwrap_or(Ok(())).map(|()| frame)
         };
         written.and_then(within_budget).map_err(|error| match error {
             Error::BadFrame { cause } | Error::TooLarge { cause } => Error::BadOutput { cause },

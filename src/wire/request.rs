@@ -123,6 +123,7 @@ impl Request {
         let mut submit = envelope.payload.to_submit::<J>(self.wire_len)?;
         (submit.basics.priority, submit.basics.timeout) = (envelope.priority, envelope.timeout);
         if let Some(restrictions) = peer.and_then(|peer| peer.restrictions.as_ref()) {
+            restrictions.spend_on_reply(0)?;
             restrictions.check(envelope.priority, envelope.key.is_some()).map_err(bad_frame)?;
             submit.basics.timeout = envelope.timeout.or(Some(restrictions.timeout));
         }

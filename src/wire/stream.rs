@@ -90,6 +90,7 @@ impl Encoder<Frame> for FrameCodec {
 
 /// Why a stream of frames ended.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum StreamError {
     /// The stream itself failed.
     #[error(transparent)]

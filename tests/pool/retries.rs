@@ -134,3 +134,12 @@ fn jobs_that_back_off_count_against_the_queue() {
     assert_eq!((0..20).take_while(backs_off).count(), 4);
     pool.cancel_all();
 }
+
+#[test]
+fn a_closure_can_be_retried_and_given_a_weight() {
+    let pool = start(one_worker().queue_bytes(10));
+    let second_time_lucky =
+        || Submit::new(actix_workpool::job_fn(|_, cx| if cx.attempt() < 2 { Err("no") } else { Ok(2) }));
+    assert_eq!(pool.send(second_time_lucky().retry(Retry::attempts(2).backoff(SOON, SOON))).wait(), Ok(2));
+    assert_eq!(code(pool.send(second_time_lucky().weight(11)).wait()), "too_large");
+}

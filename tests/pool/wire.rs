@@ -266,3 +266,16 @@ fn the_cbor_specifications_examples_pass_through_a_frame() {
         }
     }
 }
+
+#[test]
+fn null_fills_a_unit_inside_an_untagged_type_and_json_stays_readable_beside_a_whole_float() {
+    #[derive(Debug, PartialEq, Deserialize)]
+    #[serde(untagged)]
+    enum Loose {
+        Nothing,
+        Pair((), Option<u8>),
+    }
+    assert_eq!(payload(b"\x82\xf6\x82\xf6\xf6"), Ok([Loose::Nothing, Loose::Pair((), None)]));
+    let request = json(r#"{"type":"submit","id":1,"job":"j","payload":[5.0,"10.0.0.1"]}"#);
+    assert_eq!(submit(request).unwrap().payload.decode(), Ok((5, std::net::Ipv4Addr::new(10, 0, 0, 1))));
+}

@@ -30,6 +30,13 @@ fn a_password_comes_from_the_url_and_is_never_shown() {
 }
 
 #[test]
+fn a_pool_without_a_name_shares_nothing_by_accident() {
+    let server = Server::start();
+    let error = actix_workpool::Pool::builder().redis(server.redis()).start().wait().unwrap_err();
+    assert!(error.to_string().contains("to have a name"), "{error}");
+}
+
+#[test]
 fn a_pool_starts_before_its_redis() {
     let mut server = Server::start();
     server.kill();

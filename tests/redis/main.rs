@@ -27,6 +27,10 @@ mod support {
     pub use crate::pool_support::*;
     use crate::server::Server;
 
+    pub fn one_worker() -> Builder {
+        crate::pool_support::one_worker().name("replicas")
+    }
+
     pub fn start(builder: Builder) -> Pool {
         static POOLS: AtomicU32 = AtomicU32::new(0);
         thread_local!(static SERVER: Server = Server::start());

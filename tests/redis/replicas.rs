@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
 use crate::server::{Running, Server};
-use crate::support::until;
+use crate::support::*;
 
 pub const SHORT_LEASE: Duration = Duration::from_millis(600);
 
@@ -72,7 +72,7 @@ pub fn jobs() -> JobRegistry {
 }
 
 pub fn replica() -> Builder {
-    Pool::builder().workers(1).jobs(jobs())
+    one_worker().jobs(jobs())
 }
 
 pub fn queue(pool: &Pool) -> DurableQueue {

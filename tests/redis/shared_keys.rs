@@ -46,7 +46,7 @@ fn a_repeat_on_another_replica_joins_and_a_new_replica_replays() {
 fn racing_replicas_run_each_key_once() {
     let (server, account) = (Server::start(), Account::open());
     let receipts = || {
-        let pool = server.join(Pool::builder().workers(2));
+        let pool = server.join(one_worker().workers(2));
         let replies: Vec<_> = (0..500).map(|key| pool.send(keyed(account.charge(1), &key.to_string()))).collect();
         replies.into_iter().map(|reply| reply.wait().unwrap()).collect()
     };

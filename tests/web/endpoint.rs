@@ -305,3 +305,36 @@ fn keyed_jobs_whose_clients_have_left_outlive_the_server() {
     gate.open();
     assert_eq!(pool.close(PATIENCE).wait().stats.succeeded, 3);
 }
+
+#[test]
+fn a_short_body_cannot_claim_a_huge_window() {
+    let (_pool, server) = serve(one_worker());
+    let mut zstd = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    zstd.window_log(27).and_then(|()| zstd.write_all(b"1")).and_then(|()| zstd.flush()).unwrap();
+    let (mut brotli, mut settings) = (Vec::new(), brotli::enc::BrotliEncoderParams::default());
+    (settings.large_window, settings.lgwin, settings.quality) = (true, 26, 3);
+    brotli::BrotliCompress(&mut &b"1"[..], &mut brotli, &settings).unwrap();
+    for (coding, body) in [("zstd", zstd.finish().unwrap()), ("br", brotli)] {
+        assert_eq!(server.post("/jobs/echo", &[("content-encoding", coding)], body).problem(), "400 bad_request");
+    }
+}
+
+#[test]
+fn long_bodies_that_are_still_arriving_share_one_bound() {
+    let (_pool, server) = serve(one_worker().queue_bytes(1 << 20));
+    let text = |len| format!("{:?}", "x".repeat(len));
+    let begin =
+        |sent: usize| server.begin_post("/jobs/echo", &[JSON, ("content-length", "1000000")], &" ".repeat(sent));
+    let (stalled, longer) = (begin(999_999), begin(100_000));
+    // Whichever passes the bound is refused, and the other waits for the rest of its body.
+    let (status, first_status) = std::sync::mpsc::channel();
+    for stream in [&stalled, &longer].map(|stream| stream.try_clone().unwrap()) {
+        let status = status.clone();
+        std::thread::spawn(move || {
+            stream.peek(&mut [0]).is_ok_and(|len| len > 0).then(|| status.send(status_of(stream)))
+        });
+    }
+    assert_eq!(first_status.recv_timeout(PATIENCE), Ok(503));
+    assert_eq!(server.post("/jobs/echo", &[JSON], text(100)).ok(), text(100));
+    [stalled, longer].iter().for_each(|stream| _ = stream.shutdown(std::net::Shutdown::Both));
+}

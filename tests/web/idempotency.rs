@@ -173,3 +173,18 @@ fn limits_refuse_long_requests_and_never_run_a_long_response_twice() {
     }
     assert_eq!((server.post("/", &[KEY], "").problem().as_str(), account.runs()), ("503 ledger_full", 3));
 }
+
+#[test]
+fn an_inner_middlewares_error_reaches_the_first_client_too() {
+    let pool = start(one_worker());
+    let server = Server::start(move |routes| {
+        let refusal =
+            || actix_web::error::InternalError::from_response("no", HttpResponse::PaymentRequired().body("pay"));
+        let inner = web::resource("/")
+            .post(async || "")
+            .wrap_fn(move |_, _| async move { Err::<actix_web::dev::ServiceResponse, _>(refusal().into()) });
+        routes.service(inner.wrap(Idempotency::new(&pool, KeyScope::shared())));
+    });
+    let answers = [(); 2].map(|()| server.post("/", &[KEY], "")).map(|answer| (answer.status, answer.text()));
+    assert_eq!(answers, [(402, "pay".into()), (402, "pay".into())]);
+}
