@@ -47,7 +47,10 @@ thread_local! {
 
 /// Readings on different threads can disagree by a fraction of a microsecond.
 #[inline]
+#[cfg_attr(test, allow(unreachable_code))]
 pub(crate) fn now() -> Time {
+    #[cfg(test)]
+    return crate::sync::now();
     let (epoch, counter) = &*CLOCKS;
     let (count, (anchor_count, anchor_time)) = (counter.raw(), ANCHOR.get());
     let since_anchor = counter.delta_as_nanos(anchor_count, count);

@@ -40,7 +40,6 @@
 mod actors;
 mod async_job;
 mod batch;
-mod brief_lock;
 mod builder;
 mod clock;
 mod contain;
@@ -77,6 +76,7 @@ mod settings;
 mod spin;
 mod stats;
 mod submit;
+mod sync;
 mod tree;
 #[cfg(feature = "web")]
 pub mod web;

@@ -1,6 +1,8 @@
 //! Waiting for a moment without going to sleep.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::clock;
 
 /// About what it costs to put a thread to sleep and wake it again. A thread that spins this long
 /// yields, and so gives its core to any thread that wants it.
@@ -8,12 +10,13 @@ pub(crate) const BEFORE_SLEEP: Duration = Duration::from_micros(25);
 
 /// Says whether `is_over` came true within `limit`.
 pub(crate) fn spin(limit: Duration, relax: fn(), mut is_over: impl FnMut() -> bool) -> bool {
-    let began = Instant::now();
-    while began.elapsed() < limit {
+    let end = clock::now().after(limit);
+    loop {
         relax();
         if is_over() {
             return true;
+        } else if clock::now() >= end {
+            return false;
         }
     }
-    false
 }

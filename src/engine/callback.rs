@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::admit::Admission;
 use super::caller::{Answered, Caller};
 use super::{Engine, MakeReply, SharedTask};
-use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::error::{Code, Ended};
 use crate::queue::{Place, Route};
+use crate::sync::BriefLock;
 use crate::{Job, Submit};
 
 /// Takes the reply and its error's code, on whichever thread the job ends.

@@ -1,16 +1,15 @@
 //! Where outcomes go.
 
 use std::mem;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
-
-use crate::brief_lock::BriefLock;
 
 use super::Engine;
 use super::courier::{RelayId, Wake};
 use crate::JobId;
 use crate::clock::Time;
 use crate::error::{Ended, Outcome};
+use crate::sync::BriefLock;
+use crate::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) trait Caller<T, E>: Send + Sync + 'static {
     /// Delivers the first outcome and drops any other. May run user code, but not under a lock.

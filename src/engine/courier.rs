@@ -8,14 +8,16 @@
 //! any wake that has been stuck for a whole nap: behind a long job, or a caller that nobody polls.
 
 use std::mem;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU8;
 use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 
-use crate::brief_lock::BriefLock;
 use crate::contain::contain_and_log;
 use crate::prefetch::Spot;
+use crate::sync::BriefLock;
+use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sync::thread_local;
 
 /// A batch goes sooner if the lead runs out of jobs.
 const LARGEST_BATCH: usize = 256;

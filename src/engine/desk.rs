@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crossbeam_utils::atomic::AtomicCell;
-use parking_lot::Mutex;
 
 use super::Bell;
 use crate::ProcessNode;
 use crate::family::{Branch, JobName};
+use crate::sync::Mutex;
 
 /// Aligned, because its worker writes to it for every nested job.
 #[derive(Default)]

@@ -10,11 +10,11 @@ use super::admit::Admission;
 use super::caller::{Answered, Caller};
 use super::submission::Submission;
 use super::{Engine, Slot, SlotOwner};
-use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::contain::{contain, discard};
 use crate::error::{Ended, Outcome};
 use crate::queue::Route;
+use crate::sync::BriefLock;
 use crate::wire::Codec;
 use crate::{Error, Failure, Job, JobHandle, JobId, Submit};
 

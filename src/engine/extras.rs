@@ -8,13 +8,13 @@ use atomic_waker::AtomicWaker;
 use super::Engine;
 use super::keyed::HeldKey;
 use super::tokens::TokenWatch;
-use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::contain::contain_and_log;
 use crate::prefetch::prefetch;
 use crate::queue::{Needs, Owner};
 use crate::settings::Site;
 use crate::submit::{Basics, Options};
+use crate::sync::BriefLock;
 use crate::wire::IdInFlight;
 use crate::{Error, Job, WorkerNode};
 

@@ -4,12 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::thread::LocalKey;
 
 use super::{Departure, Desk, Engine};
 use crate::clock;
 use crate::ledger::Found;
 use crate::queue::Place;
+use crate::sync::thread::LocalKey;
+use crate::sync::thread_local;
 
 pub(crate) struct Here {
     pub(crate) engine: Arc<Engine>,
@@ -38,17 +39,17 @@ struct Restore<T: Copy + 'static>(&'static LocalKey<Cell<T>>, T);
 
 impl<T: Copy> Drop for Restore<T> {
     fn drop(&mut self) {
-        self.0.set(self.1);
+        self.0.with(|cell| cell.set(self.1));
     }
 }
 
 fn set<T: Copy>(key: &'static LocalKey<Cell<T>>, value: T) -> Restore<T> {
-    Restore(key, key.replace(value))
+    Restore(key, key.with(|cell| cell.replace(value)))
 }
 
 /// This thread is the worker in `seat` until the guard is dropped.
 pub(crate) fn enter(engine: &Arc<Engine>, seat: usize) -> impl Sized + use<> {
-    HERE.set(Some(Rc::new(Here { engine: engine.clone(), seat, desk: engine.desk(seat) })));
+    HERE.with(|here| here.replace(Some(Rc::new(Here { engine: engine.clone(), seat, desk: engine.desk(seat) }))));
     set(&ENGINE, Arc::as_ptr(engine))
 }
 
@@ -67,21 +68,21 @@ pub(crate) fn block() -> impl Sized {
 }
 
 pub(crate) fn get() -> Option<Rc<Here>> {
-    if ENGINE.get().is_null() { None } else { HERE.with_borrow(Clone::clone) }
+    if ENGINE.with(Cell::get).is_null() { None } else { HERE.with(|here| here.borrow().clone()) }
 }
 
 pub(crate) fn is_hosting() -> bool {
-    HOSTING.get() != Hosting::No
+    HOSTING.with(Cell::get) != Hosting::No
 }
 
 #[inline]
 pub(crate) fn is_worker_of(engine: &Engine) -> bool {
-    ptr::eq(ENGINE.get(), engine)
+    ptr::eq(ENGINE.with(Cell::get), engine)
 }
 
 /// Whether the caller is a job's code, and not some task on a worker's runtime.
 pub(crate) fn is_job_of(engine: &Engine) -> bool {
-    let is_in_job = |here: Rc<Here>| match HOSTING.get() {
+    let is_in_job = |here: Rc<Here>| match HOSTING.with(Cell::get) {
         Hosting::No => engine.update(|queue| queue.crew()[here.seat].is_occupied()),
         hosting => hosting != Hosting::BetweenPolls,
     };
@@ -91,10 +92,10 @@ pub(crate) fn is_job_of(engine: &Engine) -> bool {
 /// The job on this thread waits for another of the same pool.
 pub(crate) fn begin_wait(place: Place) {
     let Some(here) = get() else { return };
-    let hosted = match HOSTING.get() {
+    let hosted = match HOSTING.with(Cell::get) {
         Hosting::No => None,
         // The queue may give this very worker the job, and it would never look.
-        _ if IS_BLOCKED.get() => return here.engine.leave(place, Departure::Deadlocked),
+        _ if IS_BLOCKED.with(Cell::get) => return here.engine.leave(place, Departure::Deadlocked),
         Hosting::BetweenPolls => return,
         Hosting::Polling(number) => Some(number),
     };

@@ -13,10 +13,10 @@ use super::caller::{Answered, Caller};
 use super::courier::{RelayId, Wake};
 use super::submission::Submission;
 use super::{Departure, Engine};
-use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::error::{Ended, Outcome};
 use crate::queue::{Place, Route};
+use crate::sync::BriefLock;
 use crate::{Job, Submit};
 
 /// Turns an outcome into the reply to a message.

@@ -2,7 +2,6 @@
 
 use std::any::{Any, type_name};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::LocalBoxFuture;
 
@@ -11,12 +10,13 @@ use super::courier::Wake;
 use super::extras::Extras;
 use super::keyed::HeldKey;
 use super::{Engine, Packed, Slot, SlotOwner, Task, Turn};
-use crate::brief_lock::BriefLock;
 use crate::clock::{self, Time};
 use crate::contain::{contain_and_log, discard};
 use crate::error::{Ended, Outcome};
 use crate::history::Severity;
 use crate::queue::Needs;
+use crate::sync::BriefLock;
+use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::wire::{Codec, Origin, Payload};
 use crate::{DetachedOutput, Error, Event, Failure, Job, JobEvent, JobId, JobStage};
 

@@ -4,19 +4,19 @@
 //! then looks again, whoever pushes reads the flag afterwards, and a fence stands between on both
 //! sides.
 
-use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, Thread};
 use std::{iter, mem};
 
 use crossbeam_deque::{Steal, Stealer, Worker};
 use foldhash::HashSet;
-use parking_lot::Mutex;
 use tracing::Span;
 
 use super::child::Spawned;
 use crate::engine::{Engine, SharedTask};
 use crate::queue::Queue;
+use crate::sync::Mutex;
+use crate::sync::atomic::{AtomicBool, Ordering, fence};
+use crate::sync::thread::{self, Thread};
 
 pub(super) struct Family {
     pub(super) root: SharedTask,

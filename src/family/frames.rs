@@ -10,6 +10,7 @@ use crossbeam_deque::Worker;
 use super::child::{Offspring, Spawned};
 use super::{Branch, JobName};
 use crate::engine::here::Here;
+use crate::sync::thread_local;
 
 thread_local! {
     /// Never borrowed while user code runs.
@@ -84,7 +85,7 @@ pub(super) fn replace(frames: Option<Frames>) -> Option<Frames> {
         drop(before);
         frames.show_top();
     }
-    let before = FRAMES.replace(frames);
+    let before = FRAMES.with(|own| own.replace(frames));
     if let Some(before) = before.as_ref().filter(|_| try_with(|_| ()).is_none()) {
         before.here.desk.branch.lock().take();
     }

@@ -2,7 +2,6 @@
 
 use std::any::type_name;
 use std::panic::resume_unwind;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use tracing::Span;
@@ -14,6 +13,7 @@ use super::stealing::await_thieves;
 use crate::contain::{contain, discard};
 use crate::engine::here;
 use crate::error::{Ended, Outcome};
+use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::{Error, Job, JobContext, JobEvent, JobStage};
 
 /// The frames of the job that has this context. A root's are made at first need.

@@ -1,9 +1,9 @@
 //! Running other workers' children: as an idle worker, or as their waiting ancestor.
 
 use std::any::Any;
+use std::hint;
 use std::rc::Rc;
 use std::time::Duration;
-use std::{hint, thread};
 
 use super::branch::Theft;
 use super::frames::{self, Frames};
@@ -11,6 +11,7 @@ use crate::clock;
 use crate::contain::discard;
 use crate::engine::here::{self, Here};
 use crate::spin::{BEFORE_SLEEP, spin};
+use crate::sync::thread;
 
 /// A parent that waits for each child as it spawns it would otherwise renew its offer each time.
 const BEFORE_WITHDRAWING: Duration = Duration::from_micros(2);

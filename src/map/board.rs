@@ -8,8 +8,8 @@ use std::{mem, vec};
 use crossbeam_utils::CachePadded;
 use tokio::sync::watch;
 
-use crate::brief_lock::BriefLock;
 use crate::contain::contain_and_log;
+use crate::sync::BriefLock;
 
 /// Items that follow one another in the input.
 pub(super) struct Batch<I> {

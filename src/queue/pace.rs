@@ -24,6 +24,14 @@ pub(super) struct Pace {
     last_start: Time,
 }
 
+#[cfg(test)]
+impl<T> super::Queue<T> {
+    /// As after a thousand short jobs.
+    pub(crate) fn make_brisk(&mut self) {
+        self.pace.excess_nanos = 0;
+    }
+}
+
 impl Pace {
     pub(super) fn new(can_be_brisk: bool) -> Self {
         let brisk_job_nanos = if can_be_brisk { BRISK_JOB_NANOS } else { 0 };

@@ -9,19 +9,18 @@
 //! there is none to wake, and only an `update` can end either of those.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
-use parking_lot::{Mutex, MutexGuard};
 
 use super::admission::Allowance;
 use super::fifo::KEPT_CAPACITY;
 use super::{Effect, Ending, Entry, Finished, Look, Needs, Next, Queue, Route, Terms, Ticket};
 use crate::Error;
-use crate::brief_lock::BriefLock;
 use crate::clock::Time;
 use crate::error::Code;
 use crate::prefetch::Spot;
+use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use crate::sync::{BriefLock, Mutex, MutexGuard};
 
 /// So many jobs ahead are fetched into the worker's cache.
 const PREFETCHED_JOBS: usize = 4;

@@ -229,7 +229,9 @@ fn a_key_expires_after_its_job_ends_and_not_before() {
     account.gate().open();
     assert_eq!(first.wait(), Ok(1));
     until(|| stats(&pool).ledger.keys == 0);
-    assert_eq!((stats(&pool).ledger.stored_bytes, pool.send(keyed(account, 2, "k")).wait()), (0, Ok(2)));
+    assert_eq!(stats(&pool).ledger.stored_bytes, 0);
+    // In Redis the key's time counts from when the outcome arrives there.
+    until(|| pool.send(keyed(account, 2, "k")).wait() == Ok(2));
 }
 
 #[test]

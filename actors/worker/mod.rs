@@ -1,5 +1,8 @@
 //! A Worker's whole life: build the state, pull jobs until told to stop, report the end.
 
+#[cfg(test)]
+mod race_tests;
+
 use std::any::Any;
 use std::cell::OnceCell;
 use std::future::poll_fn;
@@ -24,6 +27,7 @@ use crate::engine::{Bell, Engine, SharedTask, Turn, here};
 use crate::queue::{Look, Next, Numbered};
 use crate::settings::Site;
 use crate::spin::{BEFORE_SLEEP, spin};
+use crate::sync::thread::{sleep, yield_now};
 use crate::{clock, family};
 
 /// Long enough for a submitter to add several brisk jobs.
@@ -184,7 +188,7 @@ impl Worker {
                     spin(GATHER, hint::spin_loop, || false);
                     engine.take(seat, Look::Again)
                 }
-                Next::Spin if spin(BEFORE_SLEEP, thread::yield_now, || engine.seems_to_have_jobs()) => {
+                Next::Spin if spin(BEFORE_SLEEP, yield_now, || engine.seems_to_have_jobs()) => {
                     engine.take(seat, Look::Again)
                 }
                 Next::Spin | Next::LastLook => engine.take(seat, Look::Last),
@@ -230,7 +234,7 @@ async fn host(engine: &Engine, seat: usize, bell: &Bell, state: &dyn Any, first:
 fn stand_by(engine: &Engine, seat: usize) -> Next<SharedTask> {
     let mut watch = engine.courier.watch();
     loop {
-        thread::sleep(NAP);
+        sleep(NAP);
         match engine.take(seat, Look::Again) {
             Next::Nap => watch.do_round(),
             next => return next,

@@ -1,0 +1,18 @@
+//! The locks, atomics and threads of the paths that race. Unit tests swap them for a model checker's.
+
+#[cfg(test)]
+mod model;
+
+#[cfg(not(test))]
+pub(crate) use std::{sync::atomic, thread, thread_local};
+
+#[cfg(not(test))]
+pub(crate) use parking_lot::{Mutex, MutexGuard};
+
+#[cfg(test)]
+pub(crate) use self::model::*;
+
+/// For a lock that is seldom contended, and never held across a system call or user code. It
+/// costs one atomic operation where a parking lock costs two.
+#[cfg(not(test))]
+pub(crate) type BriefLock<T> = ::spin::mutex::SpinMutex<T, ::spin::relax::Yield>;
