@@ -2,12 +2,14 @@
 //!
 //! Passing a job through the System's thread would cost a thread switch, and let senders outrun the queue's
 //! bounds. So the mailbox's waker reads the mail itself. The System takes over whenever a sender cannot finish:
-//! the mail is long, a large frame is being decoded, or the Scheduler has died.
+//! the next message is another thread's, a large frame is being decoded, or the Scheduler has died.
 
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use actix::dev::channel::AddressReceiver;
 use actix::dev::{Envelope, EnvelopeProxy, MessageResponse, OneshotSender, ToEnvelope};
@@ -24,8 +26,11 @@ use crate::clock;
 use crate::contain::contain;
 use crate::engine::{Bell, Engine};
 
-/// So that no sender is kept long by others' mail, and the System gets to its timers.
+/// So that the System gets to its timers, whatever the mail and however long a sender takes over its own.
 const MOST_MESSAGES_AT_ONCE: usize = 64;
+const LONGEST_WAIT_FOR_A_SENDER: Duration = Duration::from_micros(200);
+
+thread_local!(static THIS_THREAD: ThreadId = thread::current().id());
 
 /// The [`Scheduler`]'s context. It handles a message as it is sent, usually on the sender's thread.
 pub struct SchedulerContext<S> {
@@ -33,6 +38,9 @@ pub struct SchedulerContext<S> {
     pub(super) runtime: Handle,
     /// No more mail is read until this has ended.
     pub(super) awaited: Option<JoinHandle<()>>,
+    /// Reading a message runs user code, which must not meet another thread's locks or `tracing` span.
+    reads_only_for: Option<ThreadId>,
+    has_passed_over: bool,
     death: Option<Death>,
     state: PhantomData<fn(&mut S)>,
 }
@@ -51,14 +59,17 @@ impl<S> ActorContext for SchedulerContext<S> {
     }
 }
 
-struct Letter<M: Message>(Option<(M, Option<OneshotSender<M::Result>>)>);
+struct Letter<M: Message> {
+    from: ThreadId,
+    content: Option<(M, Option<OneshotSender<M::Result>>)>,
+}
 
 impl<S, M: Message<Result: Send> + Send + 'static> ToEnvelope<Scheduler<S>, M> for SchedulerContext<S>
 where
     Scheduler<S>: Handler<M, Context = Self>,
 {
     fn pack(message: M, reply: Option<OneshotSender<M::Result>>) -> Envelope<Scheduler<S>> {
-        Envelope::with_proxy(Box::new(Letter(Some((message, reply)))))
+        Envelope::with_proxy(Box::new(Letter { from: THIS_THREAD.with(|id| *id), content: Some((message, reply)) }))
     }
 }
 
@@ -67,7 +78,8 @@ where
     Scheduler<S>: Handler<M, Context = SchedulerContext<S>>,
 {
     fn handle(&mut self, scheduler: &mut Scheduler<S>, ctx: &mut SchedulerContext<S>) {
-        if let Some((message, reply)) = self.0.take() {
+        ctx.has_passed_over = ctx.reads_only_for.is_some_and(|reader| reader != self.from);
+        if let Some((message, reply)) = self.content.take_if(|_| !ctx.has_passed_over) {
             scheduler.handle(message, ctx).handle(ctx, reply);
         }
     }
@@ -75,6 +87,7 @@ where
 
 struct Reader<S: 'static> {
     mailbox: AddressReceiver<Scheduler<S>>,
+    passed_over: Option<Envelope<Scheduler<S>>>,
     scheduler: Scheduler<S>,
     ctx: SchedulerContext<S>,
     /// The mailroom's.
@@ -83,16 +96,20 @@ struct Reader<S: 'static> {
 
 impl<S> Reader<S> {
     /// Says whether the mailbox is now empty, and will wake the mailroom for the next message.
-    fn read(&mut self) -> bool {
+    fn read(&mut self, only_for: Option<ThreadId>) -> bool {
+        self.ctx.reads_only_for = only_for;
         for _ in 0..MOST_MESSAGES_AT_ONCE {
             if self.ctx.death.is_some() || self.ctx.awaited.is_some() {
                 return false;
             }
-            let Poll::Ready(Some(mut letter)) = self.mailbox.poll_next(&mut Context::from_waker(&self.waker)) else {
-                return true;
-            };
+            let next = self.passed_over.take().map(|letter| Poll::Ready(Some(letter)));
+            let next = next.unwrap_or_else(|| self.mailbox.poll_next(&mut Context::from_waker(&self.waker)));
+            let Poll::Ready(Some(mut letter)) = next else { return true };
             if let Err(panic) = contain(|| letter.handle(&mut self.scheduler, &mut self.ctx)) {
                 self.ctx.death = Some(Death::Panicked(panic));
+            } else if self.ctx.has_passed_over {
+                self.passed_over = Some(letter);
+                return false;
             }
         }
         false
@@ -109,7 +126,8 @@ struct Mailroom<S: 'static> {
 impl<S> Wake for Mailroom<S> {
     fn wake(self: Arc<Self>) {
         // The last address's drop wakes this too, and the System must hear of that.
-        let is_done = |reader: &mut Reader<S>| reader.read() && reader.mailbox.connected();
+        let is_done =
+            |reader: &mut Reader<S>| reader.read(Some(THIS_THREAD.with(|id| *id))) && reader.mailbox.connected();
         if !self.reader.try_lock().is_some_and(|mut reader| reader.as_mut().is_none_or(is_done)) {
             self.bell.ring();
         }
@@ -128,8 +146,16 @@ impl<S> SchedulerTask<S> {
     pub(super) fn new(engine: Arc<Engine>, scheduler: Scheduler<S>, mailbox: AddressReceiver<Scheduler<S>>) -> Self {
         let mailroom = Arc::new(Mailroom { reader: Mutex::new(None), bell: Bell::default() });
         let (runtime, waker) = (Handle::current(), mailroom.clone().into());
-        let ctx = SchedulerContext { engine: engine.clone(), runtime, awaited: None, death: None, state: PhantomData };
-        *mailroom.reader.lock() = Some(Reader { mailbox, scheduler, ctx, waker });
+        let ctx = SchedulerContext {
+            engine: engine.clone(),
+            runtime,
+            awaited: None,
+            reads_only_for: None,
+            has_passed_over: false,
+            death: None,
+            state: PhantomData,
+        };
+        *mailroom.reader.lock() = Some(Reader { mailbox, passed_over: None, scheduler, ctx, waker });
         SchedulerTask { mailroom, alarm: Alarm::new(engine.scheduler_bell.clone()), engine, has_mail: true }
     }
 }
@@ -141,14 +167,20 @@ impl<S> Hosted for SchedulerTask<S> {
             self.alarm.set(self.engine.update(|queue| queue.on_timer(clock::now())), cx);
         }
         self.has_mail |= self.mailroom.bell.has_rung(cx);
-        let mut reader = self.has_mail.then(|| self.mailroom.reader.lock());
-        let Some(reader) = reader.as_mut().and_then(|reader| reader.as_mut()) else { return Poll::Pending };
+        if !self.has_mail {
+            return Poll::Pending;
+        }
+        let mut reader = self.mailroom.reader.try_lock_for(LONGEST_WAIT_FOR_A_SENDER);
+        let Some(reader) = reader.as_mut().and_then(|reader| reader.as_mut()) else {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        };
         if let Some(death) = reader.ctx.death.take() {
             return Poll::Ready(death);
         }
         reader.ctx.awaited.take_if(|awaited| Pin::new(awaited).poll(cx).is_ready());
         if reader.ctx.awaited.is_none() {
-            self.has_mail = !reader.read();
+            self.has_mail = !reader.read(None);
             if self.has_mail {
                 cx.waker().wake_by_ref();
             }

@@ -2,21 +2,24 @@
 
 use std::convert::Infallible;
 use std::fmt::{self, Debug};
-use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
+use std::{hint, mem};
 
 use futures_util::future::FusedFuture;
 
 use crate::engine::{Admission, Departure, Engine, RelayId, Slot, SlotOwner, here};
 use crate::pending::block_on;
 use crate::queue::Place;
+use crate::spin::spin;
 use crate::{Error, Job, JobId, Refused};
 
 /// How often a caller whose outcome is imminent yields to its executor before it lets the thread
 /// sleep: a few microseconds in all, less than the sleep and the wake would cost.
 const YIELDS: u8 = 32;
+const IMMINENT: Duration = Duration::from_micros(5);
 
 /// A submitted job, from [`Pool::submit`](crate::Pool::submit). Await it for the outcome.
 /// Dropping it detaches the job, which runs all the same: its outcome becomes an
@@ -88,7 +91,15 @@ impl<T, E> JobHandle<T, E> {
 
     /// Blocks this thread until the outcome is there.
     pub fn wait(self) -> Result<T, Error<E>> {
+        self.spin_if_imminent();
         block_on(self)
+    }
+
+    /// What the yields are to a caller with an executor.
+    fn spin_if_imminent(&self) {
+        if self.yields_left > 0 {
+            spin(IMMINENT, hint::spin_loop, || self.is_finished());
+        }
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -214,6 +225,7 @@ impl<T, E> Reply<T, E> {
 
     /// Blocks this thread until the outcome is there.
     pub fn wait(self) -> Result<T, Error<E>> {
+        self.0.spin_if_imminent();
         block_on(self)
     }
 }

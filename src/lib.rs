@@ -120,6 +120,7 @@ pub use crate::tree::{ActorNode, ActorState, CloseReport, LastFailure, ProcessNo
 #[cfg(all(doctest, unix, feature = "web"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/web.md")]
+#[doc = include_str!("../docs/porting.md")]
 #[doc = include_str!("../docs/endpoint.md")]
 #[doc = include_str!("../docs/dashboard.md")]
 #[doc = include_str!("../docs/jobs.md")]

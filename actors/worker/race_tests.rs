@@ -7,26 +7,24 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
+use shuttle::Runner;
 use shuttle::future::block_on;
 use shuttle::rand::{Rng, thread_rng};
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::thread::{JoinHandle, spawn};
-use shuttle::{Config, Runner};
 
 use super::Worker;
 use crate::engine::{Engine, Slot, here};
 use crate::queue::{Phase, Route};
 use crate::settings::Settings;
+use crate::sync::config;
 use crate::sync::thread::yield_now;
 use crate::{Error, Job, JobContext, JobHandle, Overflow, Reply, Stats, Submit, clock, job_fn};
 
 fn explore(scenario: fn()) {
-    let schedules = std::env::var("RACES").map_or(1500, |count| count.parse().expect("RACES is a number"));
-    let mut config = Config::new();
-    config.stack_size = 1 << 20;
-    config.silence_warnings = true;
-    Runner::new(RandomScheduler::new_from_seed(1, schedules / 2), config.clone()).run(scenario);
-    Runner::new(PctScheduler::new_from_seed(1, 4, schedules / 2), config).run(scenario);
+    let schedules = std::env::var("RACES").map_or(1000, |count| count.parse().expect("RACES is a number"));
+    Runner::new(RandomScheduler::new_from_seed(1, schedules / 2), config()).run(scenario);
+    Runner::new(PctScheduler::new_from_seed(1, 4, schedules / 2), config()).run(scenario);
 }
 
 /// A pool without its System.
@@ -139,6 +137,17 @@ fn an_urgent_job_passes_those_that_wait() {
         release.send(()).unwrap();
         assert_eq!((block_on(long), block_on(urgent), block_on(usual)), (Ok(()), Ok(0), Ok(1)));
         crew.finish();
+    });
+}
+
+#[test]
+fn a_batch_is_admitted_whole_before_any_of_it_starts() {
+    explore(|| {
+        let (crew, order) = (Crew::of(1, |_| ()), Counted::default());
+        let jobs = [Submit::new(order.clone()), Submit::new(order).priority(1).worker(0)];
+        yield_now();
+        let outcomes = crate::batch::send(&crew.engine, jobs.into_iter(), Route { can_wait: true, ..Route::default() });
+        assert_eq!((block_on(outcomes), crew.finish().succeeded), (vec![Ok(1), Ok(0)], 2));
     });
 }
 

@@ -1,13 +1,16 @@
 //! The pool through each of its interfaces, and its peers.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use actix::{Actor, Addr, Arbiter, Handler, SyncArbiter, SyncContext};
 use actix_workpool::wire::{Codec, Envelope, Frame, JobRegistry, SubmitEnvelope};
-use actix_workpool::{Pool, Retry, Scheduler, Submit};
+use actix_workpool::{Job, Pool, Retry, Scheduler, Submit};
 use futures_util::FutureExt;
+use prometheus::{Registry, TextEncoder};
 use ractor::factory::queues::StandardPriority;
 use ractor::factory::{self, Factory, FactoryArguments, FactoryRef, WorkerId, queues, routing};
 use ractor::{ActorProcessingErr, RpcReplyPort};
@@ -32,9 +35,13 @@ pub trait Runner: 'static {
 
 /// Default settings, metrics on, and only the capacities raised to hold the loads.
 pub fn start_pool(workers: usize) -> Pool {
+    start_pool_in(workers, &Registry::new())
+}
+
+pub fn start_pool_in(workers: usize, registry: &Registry) -> Pool {
     let builder = Pool::builder().workers(workers).queue_capacity(1 << 20).max_keys(1 << 27);
     let builder = builder.jobs(JobRegistry::new().register::<Work>("work"));
-    builder.metrics(&prometheus::Registry::new()).start().wait().unwrap()
+    builder.metrics(registry).start().wait().unwrap()
 }
 
 pub struct PoolSend(pub Pool);
@@ -57,41 +64,47 @@ impl Runner for PoolRun {
     }
 }
 
-/// With a timeout and one of four priorities, as a web handler would submit.
-pub struct PoolOptions(pub Pool);
+/// `pool.send` of whatever the function makes of the work.
+pub struct PoolWith<F>(pub Pool, pub F);
 
-impl Runner for PoolOptions {
+impl<J: Job<State = (), Output = u64>, F: Fn(Work) -> Submit<J> + 'static> Runner for PoolWith<F> {
     fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
-        let submit = Submit::new(work).priority((work.number % 4) as i32).timeout(Duration::from_secs(30));
-        self.0.send(submit).map(Result::unwrap)
+        self.0.send(self.1(work)).map(Result::unwrap)
     }
 }
 
-pub struct PoolAsync(pub Pool);
+/// As a web handler would submit.
+pub fn with_priority_and_timeout(work: Work) -> Submit<Work> {
+    Submit::new(work).priority((work.number % 4) as i32).timeout(Duration::from_secs(30))
+}
 
-impl Runner for PoolAsync {
-    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
-        self.0.send(Submit::new_async(work)).map(Result::unwrap)
+pub fn with_tenant_and_retry(work: Work) -> Submit<Work> {
+    Submit::new(work).tenant([work.number as u8 % 16]).retry(Retry::attempts(3))
+}
+
+pub fn with_new_key(work: Work) -> Submit<Work> {
+    static KEYS: AtomicU64 = AtomicU64::new(0);
+    Submit::new(work).idempotency_key(KEYS.fetch_add(1, Ordering::Relaxed).to_le_bytes())
+}
+
+/// `pool.send`, beside a thread that reads the stats and scrapes the metrics once for each 10,000 jobs.
+pub struct PoolScraped(Pool, mpsc::SyncSender<()>, Cell<u32>);
+
+impl PoolScraped {
+    pub fn new(pool: Pool, registry: Registry) -> Self {
+        let ((scrape, scrapes), watched) = (mpsc::sync_channel(1), pool.clone());
+        let read = move |()| drop((watched.stats(), TextEncoder.encode_to_string(&registry.gather()).unwrap()));
+        thread::spawn(move || scrapes.into_iter().for_each(read));
+        PoolScraped(pool, scrape, Cell::new(0))
     }
 }
 
-/// With one of 16 tenants and a retry policy, which take the queue's general path.
-pub struct PoolTenants(pub Pool);
-
-impl Runner for PoolTenants {
+impl Runner for PoolScraped {
     fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
-        self.0.send(Submit::new(work).tenant([work.number as u8 % 16]).retry(Retry::attempts(3))).map(Result::unwrap)
-    }
-}
-
-/// Every key is new.
-pub struct PoolKeyed(pub Pool);
-
-impl Runner for PoolKeyed {
-    fn run(&self, work: Work) -> impl Future<Output = u64> + 'static {
-        static KEYS: AtomicU64 = AtomicU64::new(0);
-        let key = KEYS.fetch_add(1, Ordering::Relaxed).to_le_bytes();
-        self.0.send(Submit::new(work).idempotency_key(key)).map(Result::unwrap)
+        if self.2.replace((self.2.get() + 1) % 10_000) == 0 {
+            _ = self.1.try_send(());
+        }
+        self.0.send(work).map(Result::unwrap)
     }
 }
 
@@ -162,7 +175,7 @@ pub fn sync_arbiter(workers: usize, on_own_thread: bool) -> impl Fn() -> Addr<Sy
     let address = OnceLock::new();
     let start = move || SyncArbiter::start(workers, || SyncWorker);
     let start_elsewhere = move || {
-        let (sender, receiver) = std::sync::mpsc::channel();
+        let (sender, receiver) = mpsc::channel();
         Arbiter::new().spawn_fn(move || sender.send(start()).unwrap());
         receiver.recv().unwrap()
     };

@@ -1,4 +1,4 @@
-//! An empty job behind an HTTP endpoint, under `wrk`, which shares the machine with the server.
+//! A job behind an HTTP endpoint, under `wrk`, which shares the machine with the server.
 
 use std::process::Command;
 use std::sync::{Arc, mpsc};
@@ -9,29 +9,31 @@ use actix_web::dev::ServerHandle;
 use actix_web::web::{self, Data, Json};
 use actix_web::{App, HttpServer};
 use actix_workpool::Pool;
-use actix_workpool::web::{JobEndpoint, KeyScope};
+use actix_workpool::web::{Idempotency, JobEndpoint, KeyScope};
 
 use crate::contenders::{Rayon, Runner, start_pool};
 use crate::harness::{Contender, Contenders};
-use crate::work::Work;
+use crate::work::{Real, Work};
 
 const WORKERS: usize = 2;
 
-pub const ALL: [(&str, Contenders); 2] =
-    [("HTTP, one HTTP worker", || contenders(1)), ("HTTP, two HTTP workers", || contenders(2))];
+pub const ALL: [(&str, Contenders); 3] = [
+    ("HTTP, one HTTP worker", || contenders(1, Work::empty(1))),
+    ("HTTP, two HTTP workers", || contenders(2, Work::empty(1))),
+    ("HTTP, two HTTP workers, thumbnails", || contenders(2, Work::real(1, Real::Thumbnail))),
+];
 
-pub const COMPARISONS: [(&str, &[&str]); 5] = [
+pub const COMPARISONS: [(&str, &[&str]); 6] = [
     ("pool.run", &["web::block"]),
     ("pool.run", &["rayon + oneshot"]),
     ("inline", &["web::block"]),
+    ("middleware, keyed", &["pool.run"]),
     ("job endpoint", &["web::block, JSON"]),
     ("job endpoint, keyed", &["job endpoint"]),
 ];
 
 /// wrk scripts. A key is new for each request and each run.
 const GET: &str = "";
-const POST: &str =
-    r#"wrk.method, wrk.body, wrk.headers["Content-Type"] = "POST", '{"number":1,"steps":0}', "application/json""#;
 const KEYED: &str = r#"
 local run, count = os.time(), 0
 local head, tail
@@ -46,18 +48,19 @@ impl Drop for Server {
     }
 }
 
-fn serve(http_workers: usize) -> Server {
-    let (pool, rayon, work) = (start_pool(WORKERS), Data::new(Rayon::start(WORKERS)), Work::empty(1));
+fn serve(http_workers: usize, work: Work) -> Server {
+    let (pool, rayon) = (start_pool(WORKERS), Data::new(Rayon::start(WORKERS)));
     let app = move || {
-        let on_pool = async move |pool: Data<Pool>| pool.run(move || work.perform()).await.map(Json);
+        let on_pool = move |pool: Data<Pool>| async move { pool.run(move || work.perform()).await.map(Json) };
         App::new()
             .app_data(Data::new(pool.clone()))
             .app_data(rayon.clone())
             .route("/inline", web::get().to(move || async move { Json(work.perform()) }))
             .route("/block", web::get().to(move || async move { web::block(move || work.perform()).await.map(Json) }))
             .route("/rayon", web::get().to(move |rayon: Data<Rayon>| async move { Json(rayon.run(work).await) }))
-            .route("/pool", web::get().to(move |pool| async move { on_pool(pool).await }))
+            .route("/pool", web::get().to(on_pool))
             .route("/json", web::post().to(async |work: Json<Work>| web::block(move || work.perform()).await.map(Json)))
+            .service(web::resource("/keyed").wrap(Idempotency::new(&pool, KeyScope::shared())).post(on_pool))
             .service(JobEndpoint::new(&pool, KeyScope::shared()).at("/jobs"))
     };
     let (started, server) = mpsc::channel();
@@ -84,16 +87,19 @@ fn wrk(url: &str, script: &str) -> u64 {
     report.split(" requests in").next().and_then(|head| head.split_whitespace().last()?.parse().ok()).expect(&report)
 }
 
-fn contenders(http_workers: usize) -> Vec<Contender> {
-    let server = Arc::new(serve(http_workers));
+fn contenders(http_workers: usize, work: Work) -> Vec<Contender> {
+    let server = Arc::new(serve(http_workers, work));
+    let body = serde_json::to_string(&work).unwrap();
+    let post = format!("wrk.method, wrk.body, wrk.headers['Content-Type'] = 'POST', '{body}', 'application/json'");
     let routes = [
         ("inline", "/inline", GET.to_owned()),
         ("web::block", "/block", GET.to_owned()),
         ("rayon + oneshot", "/rayon", GET.to_owned()),
         ("pool.run", "/pool", GET.to_owned()),
-        ("web::block, JSON", "/json", POST.to_owned()),
-        ("job endpoint", "/jobs/work", POST.to_owned()),
-        ("job endpoint, keyed", "/jobs/work", [POST, KEYED].concat()),
+        ("web::block, JSON", "/json", post.clone()),
+        ("job endpoint", "/jobs/work", post.clone()),
+        ("job endpoint, keyed", "/jobs/work", [&post, KEYED].concat()),
+        ("middleware, keyed", "/keyed", [&post, KEYED].concat()),
     ];
     let contender = |(name, path, script): (_, &'static str, String)| {
         let server = server.clone();

@@ -3,6 +3,7 @@
 //! `cargo bench -- burst` runs the loads whose name holds "burst". `ROUNDS=41` runs longer,
 //! and `ONLY=pool.send,rayon` leaves out the other contenders.
 
+mod blocking;
 mod contenders;
 #[cfg(feature = "redis")]
 mod durable;
@@ -17,19 +18,19 @@ mod work;
 use std::env;
 use std::time::Duration;
 
-use crate::contenders::{
-    PoolAddress, PoolAsync, PoolFrames, PoolKeyed, PoolOptions, PoolRun, PoolSend, PoolTenants, Ractor, Rayon, Runner,
-    WebBlock, start_pool, sync_arbiter,
-};
+use actix_workpool::Submit;
+
+use crate::contenders::*;
 use crate::harness::{Contender, Load, Shape, compare};
-use crate::work::Work;
+use crate::work::{Real, Work};
 
 const EMPTY: Load = Load { name: "", workers: 2, threads: 1, shape: Shape::Callers(64), work: Work::empty };
 
-const LOADS: [Load; 11] = [
+const LOADS: [Load; 14] = [
     Load { name: "empty jobs, 64 callers", ..EMPTY },
     Load { name: "empty jobs, 1,024 callers", shape: Shape::Callers(1024), ..EMPTY },
     Load { name: "empty jobs, burst of 100,000", shape: Shape::Burst(100_000), ..EMPTY },
+    Load { name: "empty jobs, burst of 1,000,000", shape: Shape::Burst(1_000_000), ..EMPTY },
     Load { name: "empty jobs, 4 workers, 4 threads of 64 callers", workers: 4, threads: 4, ..EMPTY },
     Load { name: "empty jobs, 8 workers, 4 threads of 64 callers", workers: 8, threads: 4, ..EMPTY },
     Load { name: "empty jobs, batch of 10,000", shape: Shape::Batch(10_000), ..EMPTY },
@@ -43,6 +44,13 @@ const LOADS: [Load; 11] = [
     },
     Load { name: "mixed jobs, 16 callers", shape: Shape::Callers(16), work: mixed, ..EMPTY },
     Load { name: "rare long jobs, 64 callers", work: rarely_long, ..EMPTY },
+    Load { name: "thumbnails, 8 callers", shape: Shape::Callers(8), work: |n| Work::real(n, Real::Thumbnail), ..EMPTY },
+    Load {
+        name: "password hashes, 8 callers",
+        shape: Shape::Callers(8),
+        work: |n| Work::real(n, Real::PasswordHash),
+        ..EMPTY
+    },
 ];
 
 /// Of every 20 jobs, one lasts 1 ms, nine last 20 µs and ten are empty.
@@ -63,7 +71,7 @@ const SYNC_ARBITERS: [&str; 2] = ["SyncArbiter, caller's thread", "SyncArbiter, 
 const PEERS: [&str; 5] = ["web::block", "rayon + oneshot", SYNC_ARBITERS[0], SYNC_ARBITERS[1], "ractor factory"];
 
 /// Each of ours, and the contenders whose fastest it is held against.
-const COMPARISONS: [(&str, &[&str]); 9] = [
+const COMPARISONS: [(&str, &[&str]); 12] = [
     ("pool.send", &PEERS),
     ("pool.run", &PEERS),
     ("pool.send", &["web::block"]),
@@ -71,6 +79,9 @@ const COMPARISONS: [(&str, &[&str]); 9] = [
     ("priority and timeout", &["pool.send"]),
     ("async", &["pool.send"]),
     ("tenant and retry", &["pool.send"]),
+    ("ordering key", &["pool.send"]),
+    ("delay", &["pool.send"]),
+    ("scraped", &["pool.send"]),
     ("keyed", &["pool.send"]),
     ("frames", &["address"]),
 ];
@@ -81,21 +92,31 @@ fn contenders(load: Load) -> Vec<Contender> {
         Contender::new(name, load, move || runner(pool.clone()))
     }
     let (rayon, ractor) = (Rayon::start(load.workers), Ractor::start(load.workers));
-    vec![
+    let registry = prometheus::Registry::new();
+    let scraped = start_pool_in(load.workers, &registry);
+    let mut all = vec![
         ours("pool.send", load, PoolSend),
         ours("pool.run", load, PoolRun),
         ours("address", load, |pool| PoolAddress(pool.address())),
-        ours("priority and timeout", load, PoolOptions),
-        ours("async", load, PoolAsync),
-        ours("tenant and retry", load, PoolTenants),
-        ours("keyed", load, PoolKeyed),
+        ours("priority and timeout", load, |pool| PoolWith(pool, with_priority_and_timeout)),
+        ours("async", load, |pool| PoolWith(pool, Submit::new_async)),
+        ours("tenant and retry", load, |pool| PoolWith(pool, with_tenant_and_retry)),
+        ours("ordering key", load, |pool| {
+            PoolWith(pool, |work: Work| Submit::new(work).ordering_key([work.number as u8]))
+        }),
+        ours("delay", load, |pool| PoolWith(pool, |work: Work| Submit::new(work).delay(Duration::from_millis(1)))),
+        Contender::new("scraped", load, move || PoolScraped::new(scraped.clone(), registry.clone())),
+        ours("keyed", load, |pool| PoolWith(pool, with_new_key)),
         ours("frames", load, |pool| PoolFrames(pool.address())),
         Contender::new(PEERS[0], load, || WebBlock),
         Contender::new(PEERS[1], load, move || rayon.clone()),
         Contender::new(PEERS[2], load, sync_arbiter(load.workers, false)),
         Contender::new(PEERS[3], load, sync_arbiter(load.workers, true)),
         Contender::new(PEERS[4], load, move || ractor.clone()),
-    ]
+    ];
+    // A caller that awaits each job would only measure the delay itself.
+    all.retain(|contender| contender.name != "delay" || matches!(load.shape, Shape::Burst(_)));
+    all
 }
 
 fn main() {
@@ -115,6 +136,7 @@ fn main() {
     }
     let groups = [
         (&fork_join::ALL[..], &fork_join::COMPARISONS[..]),
+        (&blocking::ALL, &blocking::COMPARISONS),
         (&http::ALL, &http::COMPARISONS),
         #[cfg(all(unix, target_pointer_width = "64"))]
         (&processes::ALL, &processes::COMPARISONS),

@@ -57,7 +57,7 @@ enum Request<M, R> {
 struct Mailed<M, R> {
     request: BriefLock<Request<M, R>>,
     engine: Arc<Engine>,
-    /// The sender's runtime and its thread's relay, by way of which a batch of replies is sent.
+    /// The runtime and the relay of the thread that admitted it, by way of which a batch of replies is sent.
     home: Option<(Handle, RelayId)>,
 }
 

@@ -130,8 +130,8 @@ pub(crate) struct Engine {
     /// The System's runtime, until the pool has closed.
     pub(crate) runtime: Mutex<Option<Handle>>,
     pub(crate) tasks: TaskTracker,
-    /// Of the long request bodies that are being read.
-    pub(crate) bytes_arriving: AtomicUsize,
+    /// Of the long request bodies that have yet to become jobs.
+    pub(crate) body_bytes: Arc<AtomicUsize>,
     this: Weak<Engine>,
 }
 
@@ -160,7 +160,7 @@ impl Engine {
             redis: OnceLock::new(),
             runtime: Mutex::default(),
             tasks: TaskTracker::new(),
-            bytes_arriving: AtomicUsize::new(0),
+            body_bytes: Arc::default(),
             this: this.clone(),
             history: History::default(),
             jobs,

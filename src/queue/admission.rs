@@ -28,6 +28,8 @@ pub(crate) struct Route {
 #[derive(Default)]
 pub(super) struct Allowance {
     jobs: usize,
+    /// So many of `jobs` are free seats, which are no room for a job that is held back.
+    seats: usize,
     bytes: usize,
     /// A job above this may have to run before some that are now waiting.
     pub(super) top_priority: i32,
@@ -37,6 +39,13 @@ pub(super) struct Allowance {
 }
 
 impl Allowance {
+    pub(super) fn covers(&self, needs: &Needs) -> bool {
+        let may_be_held = needs.not_before.is_some() || needs.ordering_key.is_some();
+        !matches!(needs.owner, Owner::Worker(_))
+            && (!may_be_held || self.jobs > self.seats)
+            && needs.not_before.is_none_or(|time| time >= self.earliest_deadline)
+    }
+
     #[inline]
     pub(super) fn spend(&mut self, terms: &Terms) -> bool {
         let covered = self.jobs > 0
@@ -318,8 +327,10 @@ impl<T: Clone> Queue<T> {
         if self.phase != Phase::Open || self.outage.is_some() || self.presses_stopped > 0 || !self.flows_freely() {
             return Allowance::default();
         }
+        let seats = self.free_seats(false);
         Allowance {
-            jobs: self.settings.jobs.saturating_add(self.free_seats(false)).saturating_sub(self.lanes.all().jobs()),
+            seats,
+            jobs: self.settings.jobs.saturating_add(seats).saturating_sub(self.lanes.all().jobs()),
             bytes: self.settings.bytes.saturating_sub(self.waiting_bytes()),
             ..Allowance::default()
         }
@@ -335,6 +346,7 @@ impl<T: Clone> Queue<T> {
         let below_high = self.settings.high_threshold.saturating_sub(self.waiting() + 1);
         Allowance {
             jobs: if self.watch.is_queue_high { room.jobs } else { room.jobs.min(below_high) },
+            seats: room.seats,
             bytes: room.bytes,
             top_priority: ready.last().map_or(i32::MAX, |terms| terms.ticket.priority),
             earliest_deadline: self.deadlines.timer(),

@@ -58,8 +58,12 @@ impl Simulation {
         settings.recycle_after = random.bool().then_some(3);
         settings.rate_limit = (random.u8(..4) == 0).then(|| RateLimit::new(1, Duration::from_millis(3)).burst(2));
         settings.adaptive_limit = (random.u8(..4) == 0).then(|| AdaptiveLimit::aimd().between(1, 2));
+        let mut queue = Queue::new(&settings);
+        if random.bool() {
+            queue.make_brisk();
+        }
         Simulation {
-            queue: SharedQueue::new(Queue::new(&settings), 0),
+            queue: SharedQueue::new(queue, 0),
             random,
             now: Time(1),
             timer: Time::NEVER,
@@ -288,11 +292,11 @@ impl Simulation {
 fn every_job_ends_once_and_starts_only_when_and_where_it_may() {
     // `SEEDS=200000` searches further.
     for seed in 0..std::env::var("SEEDS").map_or(1000, |seeds| seeds.parse().unwrap()) {
-        let simulate = || {
+        let simulate = move || {
             let mut simulation = Simulation::new(seed);
             (0..600).for_each(|_| simulation.step());
             simulation.run_dry();
         };
-        assert!(crate::contain::contain(simulate).is_ok(), "seed {seed}");
+        assert!(crate::contain::contain(|| crate::sync::alone(simulate)).is_ok(), "seed {seed}");
     }
 }

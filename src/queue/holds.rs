@@ -22,13 +22,6 @@ pub(crate) struct Needs {
     pub(crate) is_keyed: bool,
 }
 
-impl Needs {
-    /// Whether any worker could start the job at once, which is what an allowance reckons with.
-    pub(super) fn may_use_intake(&self) -> bool {
-        !matches!(self.owner, Owner::Worker(_)) && self.not_before.is_none() && self.ordering_key.is_none()
-    }
-}
-
 /// What the queue keeps about a job that is not plain, from its admission to its end.
 #[derive(Default)]
 pub(super) struct Note {

@@ -346,11 +346,13 @@ proptest! {
     #[test]
     fn behaves_like_the_model(bounds in bounds(), aging_step in prop::option::of(1..3000u64), brisk: bool,
         steps in prop::collection::vec(step(), 0..400)) {
-        let mut simulation = Simulation::new(bounds, aging_step);
-        if brisk {
-            simulation.warm_up();
-        }
-        steps.into_iter().for_each(|step| simulation.step(step));
-        simulation.run_dry();
+        crate::sync::alone(move || {
+            let mut simulation = Simulation::new(bounds, aging_step);
+            if brisk {
+                simulation.warm_up();
+            }
+            steps.iter().for_each(|step| simulation.step(step.clone()));
+            simulation.run_dry();
+        });
     }
 }

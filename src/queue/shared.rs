@@ -111,12 +111,25 @@ impl<T: ?Sized> SharedQueue<T> {
         needs: Option<&Needs>,
         route: Route,
     ) -> WithEffects<Result<Accepted, Error>, T> {
+        let mut intake = self.intake.lock();
+        if !route.awaits_claim
+            && needs.is_none_or(|needs| intake.allowance.covers(needs))
+            && intake.allowance.spend(&entry.terms)
+        {
+            let accepted = self.arrive(&mut intake, entry);
+            if let Some(needs) = needs {
+                intake.needs.push((accepted.ticket, *needs));
+                self.has_urgent_arrival.store(true, Relaxed);
+            }
+            return (Ok(accepted), Vec::new());
+        }
+        drop(intake);
         let mut verdict = None;
         let ((), effects) = self.offer_all([(entry, needs)], route, |given| verdict = Some(given));
         (verdict.expect("each entry gets a verdict"), effects)
     }
 
-    /// Offers each entry in turn, with one sweep of wakes at the end.
+    /// Offers each entry in turn, under one lock and with one sweep of wakes at the end.
     #[inline(never)]
     pub(crate) fn offer_all<'a>(
         &self,
@@ -124,23 +137,8 @@ impl<T: ?Sized> SharedQueue<T> {
         route: Route,
         mut on_verdict: impl FnMut(Result<Accepted, Error>),
     ) -> WithEffects<(), T> {
-        let (mut entries, mut intake) = (entries.into_iter().peekable(), self.intake.lock());
-        while let Some((entry, needs)) = entries.next_if(|(entry, needs)| {
-            !route.awaits_claim && needs.is_none_or(Needs::may_use_intake) && intake.allowance.spend(&entry.terms)
-        }) {
-            let accepted = self.arrive(&mut intake, entry);
-            if let Some(needs) = needs {
-                intake.needs.push((accepted.ticket, *needs));
-                self.has_urgent_arrival.store(true, Relaxed);
-            }
-            on_verdict(Ok(accepted));
-        }
-        drop(intake);
-        if entries.peek().is_none() {
-            return ((), Vec::new());
-        }
         self.update_locked(self.queue.lock(), |queue, intake| {
-            let mut room = Allowance::default();
+            let (mut entries, mut room) = (entries.into_iter().peekable(), Allowance::default());
             while let Some((mut entry, needs)) = entries.next() {
                 let accepted = Accepted { ticket: intake.issue_ticket(&mut entry.terms), is_imminent: false };
                 if needs.is_none() && room.spend(&entry.terms) {

@@ -22,6 +22,20 @@ impl<T> Mutex<T> {
     }
 }
 
+/// Runs a test of one thread, which these primitives need a model for too.
+pub(crate) fn alone(test: impl Fn() + Send + Sync + 'static) {
+    let mut config = config();
+    config.max_steps = shuttle::MaxSteps::None;
+    shuttle::Runner::new(shuttle::scheduler::RoundRobinScheduler::new(1), config).run(test);
+}
+
+pub(crate) fn config() -> shuttle::Config {
+    let mut config = shuttle::Config::new();
+    (config.stack_size, config.silence_warnings) = (1 << 20, true);
+    config.failure_persistence = shuttle::FailurePersistence::None;
+    config
+}
+
 // A model's threads all run on one of the system's, so they share this.
 std::thread_local!(static NANOS: Cell<u64> = const { Cell::new(0) });
 

@@ -1,6 +1,7 @@
 //! Reading request bodies within a limit.
 
 use std::io::{self, Read};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -17,31 +18,36 @@ use super::problem::Problem;
 use crate::Error;
 use crate::engine::Engine;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// So that short requests get through however many long ones are arriving.
-const FREE_BYTES: usize = 64 * 1024;
+const TIME_FOR_A_STEP: Duration = Duration::from_secs(30);
+/// A body of one step is not counted, so short requests get through however many long ones are arriving.
+const STEP_BYTES: usize = 16 * 1024;
 /// RFC 9659 allows a zstd body a window of 8 MiB.
 const LARGEST_WINDOW_LOG: u32 = 23;
 
-/// One body's part of a pool's count of the bytes that are arriving.
-struct Share<'a> {
-    of: &'a AtomicUsize,
-    bytes: usize,
+/// A long body, which counts toward its pool's total for as long as it is held.
+struct Counted {
+    body: BytesMut,
+    total: Arc<AtomicUsize>,
+    counted: usize,
 }
 
-impl Share<'_> {
+impl Counted {
     /// Gives the total.
-    fn grow_to(&mut self, bytes: usize) -> usize {
-        let more = bytes - std::mem::replace(&mut self.bytes, bytes);
-        self.of.fetch_add(more, Relaxed) + more
+    fn recount(&mut self) -> usize {
+        let more = self.body.len() - std::mem::replace(&mut self.counted, self.body.len());
+        self.total.fetch_add(more, Relaxed) + more
     }
 }
 
-impl Drop for Share<'_> {
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
+
+impl Drop for Counted {
     fn drop(&mut self) {
-        if self.bytes > 0 {
-            self.of.fetch_sub(self.bytes, Relaxed);
-        }
+        self.total.fetch_sub(self.counted, Relaxed);
     }
 }
 
@@ -61,17 +67,34 @@ pub(super) async fn read(
     limit: usize,
 ) -> Result<Bytes, Problem> {
     check_len(declared_len(headers).unwrap_or(0), limit)?;
-    let (mut body, mut share) = (BytesMut::new(), Share { of: &engine.bytes_arriving, bytes: 0 });
-    let stalled = |_| Problem::new(StatusCode::REQUEST_TIMEOUT, "bad_request", "the body stopped arriving");
-    while let Some(chunk) = timeout(LONGEST_PAUSE, payload.next()).await.map_err(stalled)? {
-        let chunk = chunk.map_err(|error| Problem::bad_request(format!("the body cannot be read: {error}")))?;
-        check_len(body.len() + chunk.len(), limit)?;
-        body.extend_from_slice(&chunk);
-        if body.len() > FREE_BYTES && share.grow_to(body.len()) > engine.settings.queue.bytes.max(limit) {
-            return Err(Error::QueueFull { retry_after: Duration::from_secs(1) }.into());
-        }
+    let mut body = BytesMut::new();
+    if !read_step(&mut payload, &mut body, limit).await? {
+        return Ok(body.freeze());
     }
-    Ok(body.freeze())
+    let (mut long, mut has_more) = (Counted { body, total: engine.body_bytes.clone(), counted: 0 }, true);
+    while long.recount() <= engine.settings.queue.bytes.max(limit) {
+        if !has_more {
+            return Ok(Bytes::from_owner(long));
+        }
+        has_more = read_step(&mut payload, &mut long.body, limit).await?;
+    }
+    Err(Error::QueueFull { retry_after: Duration::from_secs(1) }.into())
+}
+
+/// Reads a step's worth more, and says whether the body may go on.
+async fn read_step(payload: &mut Payload, body: &mut BytesMut, limit: usize) -> Result<bool, Problem> {
+    let end = body.len() + STEP_BYTES;
+    let step = async {
+        while body.len() <= end {
+            let Some(chunk) = payload.next().await else { return Ok(false) };
+            let chunk = chunk.map_err(|error| Problem::bad_request(format!("the body cannot be read: {error}")))?;
+            check_len(body.len() + chunk.len(), limit)?;
+            body.extend_from_slice(&chunk);
+        }
+        Ok(true)
+    };
+    let stalled = |_| Problem::new(StatusCode::REQUEST_TIMEOUT, "bad_request", "the body is arriving too slowly");
+    timeout(TIME_FOR_A_STEP, step).await.map_err(stalled)?
 }
 
 /// Undoes the body's `Content-Encoding`, and stops at `limit` however far the body would expand.

@@ -181,10 +181,12 @@ impl<'a> Scan<'a> {
 
     #[inline]
     fn header(&mut self) -> Result<Header, Error> {
-        // Keys and small numbers, which are most of an envelope, are told by their one byte.
+        // Keys, small numbers and short collections, which are most of an envelope, are told by their one byte.
         let short = match self.body.get(self.position) {
             Some(&byte @ 0x00..0x18) => Header::Positive(byte.into()),
             Some(&byte @ 0x60..0x78) => Header::Text(Some(usize::from(byte - 0x60))),
+            Some(&byte @ 0x80..0x98) => Header::Array(Some(usize::from(byte - 0x80))),
+            Some(&byte @ 0xa0..0xb8) => Header::Map(Some(usize::from(byte - 0xa0))),
             _ => return self.any_header(),
         };
         self.position += 1;

@@ -213,3 +213,24 @@ fn a_token_that_outlives_its_jobs_holds_nothing_of_them() {
     token.cancel();
     assert_eq!((drained(&pool).failures.len(), log.jobs_alive()), (0, 0));
 }
+
+#[test]
+fn a_sender_runs_no_code_of_another_threads_mail() {
+    struct OnDrop<F: Fn()>(F);
+    impl<F: Fn()> Drop for OnDrop<F> {
+        fn drop(&mut self) {
+            self.0();
+        }
+    }
+    fn refused(on_drop: impl Fn() + Send + 'static) -> Submit<impl actix_workpool::Job<State = ()>> {
+        let held = OnDrop(on_drop);
+        Submit::new(job_fn(move |_, _| Ok::<_, Infallible>(held))).timeout(Duration::ZERO)
+    }
+    let (pool, gate, (tell, dropped_on)) = (start(one_worker()), Gate::default(), std::sync::mpsc::channel());
+    let (address, slow) = (pool.address(), gate.clone());
+    let first = thread::spawn(move || address.do_send(refused(move || slow.pass())));
+    gate.entered.wait_for(1);
+    pool.address().do_send(refused(move || tell.send(thread::current().id()).unwrap()));
+    gate.open();
+    assert_ne!(dropped_on.recv_timeout(PATIENCE).unwrap(), first.thread().id());
+}
