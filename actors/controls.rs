@@ -65,7 +65,7 @@ impl<S, M: Message<Result: Send>> MessageResponse<Scheduler<S>, M> for Later<M::
             Route { can_wait: reply.is_some(), mailed: true, replaces: None, awaits_claim: false },
         );
         let Some(mut reply) = reply else { return };
-        ctx.engine.spawn(async move {
+        let send = async move {
             let abandoned = async {
                 reply.closed().await;
                 None
@@ -73,7 +73,9 @@ impl<S, M: Message<Result: Send>> MessageResponse<Scheduler<S>, M> for Later<M::
             if let Some(answer) = async { Some(answer.await) }.or(abandoned).await {
                 _ = reply.send(answer);
             }
-        });
+        };
+        // The context's runtime outlasts the close, for as long as a job is stuck.
+        ctx.engine.tasks.spawn_on(send, &ctx.runtime);
     }
 }
 

@@ -73,10 +73,12 @@ pub(crate) fn restart_worker(engine: &Engine, id: usize) -> Result<(), ControlEr
 
 pub(crate) fn subscribe(engine: &Engine, recipient: Recipient<Event>) -> Result<(), ControlError> {
     let mut events = engine.announcer.subscribe()?;
-    engine.spawn(async move {
+    let runtime = engine.runtime.lock().clone().ok_or(ControlError::Closed)?;
+    let relay = async move {
         while let Some(event) = events.next().await
             && recipient.send(event).await.is_ok()
         {}
-    });
+    };
+    engine.tasks.spawn_on(relay, &runtime);
     Ok(())
 }

@@ -116,6 +116,8 @@ fn contenders(load: Load) -> Vec<Contender> {
     ];
     // A caller that awaits each job would only measure the delay itself.
     all.retain(|contender| contender.name != "delay" || matches!(load.shape, Shape::Burst(_)));
+    // At ten times the usual size, ractor would take minutes.
+    all.retain(|contender| !matches!(load.shape, Shape::Burst(1_000_000)) || contender.name != PEERS[4]);
     all
 }
 

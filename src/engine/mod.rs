@@ -129,6 +129,7 @@ pub(crate) struct Engine {
     pub(crate) redis: OnceLock<Arc<crate::redis::Shared>>,
     /// The System's runtime, until the pool has closed.
     pub(crate) runtime: Mutex<Option<Handle>>,
+    /// Those on the System's thread that a close waits a moment for.
     pub(crate) tasks: TaskTracker,
     /// Of the long request bodies that have yet to become jobs.
     pub(crate) body_bytes: Arc<AtomicUsize>,
@@ -245,12 +246,6 @@ impl Engine {
             }
             drained.await;
         }
-    }
-
-    /// Runs a task on the System's thread, unless the pool has closed.
-    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let runtime = self.runtime.lock().clone();
-        runtime.inspect(|runtime| drop(self.tasks.spawn_on(task, runtime)));
     }
 
     /// Resolves at `time`, on any runtime or none, unless the pool has closed by then.

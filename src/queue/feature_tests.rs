@@ -282,6 +282,7 @@ impl Simulation {
             assert!(queue.notes.is_empty() && queue.chains.is_empty() && queue.lanes.owners().len() == 1);
             assert_eq!((queue.waiting(), queue.waiting_bytes(), queue.deadlines.earliest()), (0, 0, Time::NEVER));
             assert!(queue.crew.size() == workers && queue.size_range().contains(&workers));
+            assert_eq!(queue.crew.room(MOST_WORKERS, Some(2)), 2 * MOST_WORKERS);
             let ended = queue.tally.refused.total() + queue.tally.failed.total() + queue.crew.all_counts().succeeded;
             assert_eq!(ended, submitted);
         });

@@ -21,6 +21,8 @@ mod levels;
 mod model_tests;
 mod pace;
 mod pending;
+#[cfg(test)]
+mod rule_tests;
 mod seat;
 mod shared;
 mod staffing;

@@ -2,7 +2,7 @@
 //!
 //! Submitters and workers would fight over one lock, so each side has its own. Submitters
 //! append to the *intake* as long as the queue's [`Allowance`] covers their job. Workers take
-//! from the queue as long as it has jobs. Everything else goes through [`SharedQueue::update`],
+//! from the queue as long as it has jobs, and the intake has none that may outrank them. Everything else goes through [`SharedQueue::update`],
 //! which holds both locks and first moves the intake into the queue: to it, there is no intake.
 //!
 //! No wake-up is lost, because an allowance is given only while some worker is searching or
