@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::clock;
+use crate::clock::{self, Time};
+use crate::sync::thread::yield_now;
 
 /// About what it costs to put a thread to sleep and wake it again. A thread that spins this long
 /// yields, and so gives its core to any thread that wants it.
@@ -18,5 +19,51 @@ pub(crate) fn spin(limit: Duration, relax: fn(), mut is_over: impl FnMut() -> bo
         } else if clock::now() >= end {
             return false;
         }
+    }
+}
+
+/// On a machine whose cores are all taken, a thread that yields is away for a whole time slice, while one that
+/// sleeps is woken at once. So after a few such absences in a row, this does not spin for a while.
+#[derive(Default)]
+pub(crate) struct Spinner {
+    absences: u8,
+    rests_until: Time,
+}
+
+const ABSENCE: Duration = Duration::from_millis(1);
+const MOST_ABSENCES: u8 = 3;
+const REST: Duration = Duration::from_millis(250);
+
+impl Spinner {
+    /// Says whether `is_over` came true within `BEFORE_SLEEP`.
+    pub(crate) fn spin(&mut self, is_over: impl FnMut() -> bool) -> bool {
+        let began = clock::now();
+        if began < self.rests_until {
+            return false;
+        }
+        let came_true = spin(BEFORE_SLEEP, yield_now, is_over);
+        self.record(began, clock::now());
+        came_true
+    }
+
+    fn record(&mut self, began: Time, ended: Time) {
+        self.absences = if ended.since(began) < ABSENCE { 0 } else { self.absences + 1 };
+        if self.absences == MOST_ABSENCES {
+            (self.absences, self.rests_until) = (0, ended.after(REST));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_absences_in_a_row_cause_a_rest() {
+        let (mut spinner, late) = (Spinner::default(), Time(0).after(ABSENCE));
+        [late, late, Time(1), late, late].into_iter().for_each(|ended| spinner.record(Time(0), ended));
+        assert_eq!(spinner.rests_until, Time(0));
+        spinner.record(Time(0), late);
+        assert_eq!(spinner.rests_until, late.after(REST));
     }
 }

@@ -26,8 +26,8 @@ use crate::contain::{contain, discard};
 use crate::engine::{Bell, Engine, SharedTask, Turn, here};
 use crate::queue::{Look, Next, Numbered};
 use crate::settings::Site;
-use crate::spin::{BEFORE_SLEEP, spin};
-use crate::sync::thread::{sleep, yield_now};
+use crate::spin::{Spinner, spin};
+use crate::sync::thread::sleep;
 use crate::{clock, family};
 
 /// Long enough for a submitter to add several brisk jobs.
@@ -73,6 +73,7 @@ pub(super) struct Worker {
     /// `None` only while it is dropped.
     state: Option<Box<dyn Any>>,
     runtime: Rc<LocalRuntime>,
+    spinner: Spinner,
 }
 
 /// What a Worker's thread is given.
@@ -121,7 +122,8 @@ impl Assignment {
 
         // The actor is polled outside any `block_on`, so that its jobs may call one.
         let waker = Waker::from(bell.clone());
-        let worker = Worker { engine, seat, bell: bell.clone(), state, runtime: runtime.clone() };
+        let worker =
+            Worker { engine, seat, bell: bell.clone(), state, runtime: runtime.clone(), spinner: Spinner::default() };
         let mut actor = pin!(Context::with_receiver(mailbox).into_future(worker));
         while actor.as_mut().poll(&mut task::Context::from_waker(&waker)).is_pending() {
             runtime.sleep_until(bell.rung());
@@ -188,9 +190,7 @@ impl Worker {
                     spin(GATHER, hint::spin_loop, || false);
                     engine.take(seat, Look::Again)
                 }
-                Next::Spin if spin(BEFORE_SLEEP, yield_now, || engine.seems_to_have_jobs()) => {
-                    engine.take(seat, Look::Again)
-                }
+                Next::Spin if self.spinner.spin(|| engine.seems_to_have_jobs()) => engine.take(seat, Look::Again),
                 Next::Spin | Next::LastLook => engine.take(seat, Look::Last),
                 Next::Nap => stand_by(engine, seat),
                 Next::Park => return Poll::Pending,

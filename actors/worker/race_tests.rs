@@ -46,7 +46,14 @@ impl Crew {
             spawn(move || {
                 let (_here, bell) = (here::enter(&engine, seat), engine.desk(seat).bell.clone());
                 engine.update(|queue| queue.worker_ready(seat, clock::now()));
-                let mut worker = Worker { engine, seat, bell, state: Some(Box::new(())), runtime: Default::default() };
+                let mut worker = Worker {
+                    engine,
+                    seat,
+                    bell,
+                    state: Some(Box::new(())),
+                    runtime: Default::default(),
+                    spinner: Default::default(),
+                };
                 while worker.pull().is_pending() {
                     block_on(worker.bell.rung());
                 }
