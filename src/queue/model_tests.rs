@@ -351,7 +351,7 @@ proptest! {
             if brisk {
                 simulation.warm_up();
             }
-            steps.iter().for_each(|step| simulation.step(step.clone()));
+            steps.iter().for_each(|&step| simulation.step(step));
             simulation.run_dry();
         });
     }
