@@ -3,35 +3,43 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{mem, vec};
 
 use crossbeam_utils::CachePadded;
 use tokio::sync::watch;
 
+use super::piece::Piece;
 use crate::contain::contain_and_log;
 use crate::sync::BriefLock;
 
-/// Items that follow one another in the input.
-pub(super) struct Batch<I> {
-    pub(super) first: usize,
-    pub(super) items: vec::IntoIter<I>,
+/// Items that follow one another in the input, and the slots for their results.
+pub(super) struct Batch<I, T> {
+    pub(super) items: Piece<I>,
+    pub(super) outputs: Piece<T>,
 }
 
-struct Unclaimed<I> {
+impl<I, T> Batch<I, T> {
+    /// Of the first item that has no result.
+    pub(super) fn next_index(&self) -> usize {
+        self.outputs.next_index()
+    }
+}
+
+struct Unclaimed<I, T> {
     /// None is empty, and the earliest is last.
-    batches: Vec<Batch<I>>,
+    batches: Vec<Batch<I, T>>,
     len: usize,
 }
 
 struct Results<T, E> {
-    in_order: Vec<T>,
+    /// `None` until the first item's is there.
+    in_order: Option<Piece<T>>,
     /// Those that came before an earlier item's, by their first index.
-    early: BTreeMap<usize, Vec<T>>,
+    early: BTreeMap<usize, Piece<T>>,
     failure: Option<E>,
 }
 
 pub(super) struct Board<I, T, E> {
-    unclaimed: CachePadded<BriefLock<Unclaimed<I>>>,
+    unclaimed: CachePadded<BriefLock<Unclaimed<I, T>>>,
     results: CachePadded<BriefLock<Results<T, E>>>,
     /// The lowest index that has failed. Written under the lock of `results`.
     failed_at: AtomicUsize,
@@ -41,14 +49,15 @@ pub(super) struct Board<I, T, E> {
 
 impl<I, T, E> Board<I, T, E> {
     pub(super) fn new(items: Vec<I>) -> Self {
+        let total = items.len();
         let board = Board {
             unclaimed: BriefLock::new(Unclaimed { batches: Vec::new(), len: 0 }).into(),
-            results: BriefLock::new(Results { in_order: Vec::new(), early: BTreeMap::new(), failure: None }).into(),
+            results: BriefLock::new(Results { in_order: None, early: BTreeMap::new(), failure: None }).into(),
             failed_at: AtomicUsize::new(usize::MAX),
-            total: items.len(),
+            total,
             done: OnceLock::new(),
         };
-        board.give_back(Batch { first: 0, items: items.into_iter() });
+        board.give_back(Batch { items: Piece::new(items, total), outputs: Piece::new(Vec::new(), total) });
         board
     }
 
@@ -60,56 +69,51 @@ impl<I, T, E> Board<I, T, E> {
         self.done.get_or_init(|| watch::Sender::new(0)).subscribe()
     }
 
-    /// Whether the item's result could still be wanted.
-    pub(super) fn wants(&self, index: usize) -> bool {
-        index < self.failed_at.load(Relaxed)
+    /// Whether it has an item whose result could still be wanted.
+    pub(super) fn wants(&self, batch: &Batch<I, T>) -> bool {
+        batch.items.len() > 0 && batch.next_index() < self.failed_at.load(Relaxed)
     }
 
     pub(super) fn unclaimed(&self) -> usize {
         let unclaimed = self.unclaimed.lock();
-        if unclaimed.batches.last().is_some_and(|batch| self.wants(batch.first)) { unclaimed.len } else { 0 }
+        if unclaimed.batches.last().is_some_and(|batch| self.wants(batch)) { unclaimed.len } else { 0 }
     }
 
     /// The earliest items, `most` of them or fewer. Batches shrink toward the end, so that the
     /// `runners` end together.
-    pub(super) fn claim(&self, most: usize, runners: usize) -> Option<Batch<I>> {
+    pub(super) fn claim(&self, most: usize, runners: usize) -> Option<Batch<I, T>> {
         let mut unclaimed = self.unclaimed.lock();
-        let len = most.min(unclaimed.len.div_ceil(2 * runners));
-        let source = unclaimed.batches.last_mut().filter(|batch| self.wants(batch.first))?;
-        let (mut items, mut rest) = (Vec::with_capacity(len), mem::take(&mut source.items));
-        // From a local, which lets this compile to a block copy.
-        items.extend(rest.by_ref().take(len));
-        source.items = rest;
-        let first = source.first;
-        source.first += items.len();
-        unclaimed.len -= items.len();
-        let _emptied = unclaimed.batches.pop_if(|batch| batch.items.len() == 0);
-        drop(unclaimed);
-        Some(Batch { first, items: items.into_iter() })
+        let Unclaimed { batches, len: left } = &mut *unclaimed;
+        let source = batches.last_mut().filter(|batch| self.wants(batch))?;
+        let len = most.min(left.div_ceil(2 * runners)).min(source.items.len());
+        *left -= len;
+        if len == source.items.len() {
+            return batches.pop();
+        }
+        Some(Batch { items: source.items.split_front(len), outputs: source.outputs.split_front(len) })
     }
 
-    pub(super) fn give_back(&self, batch: Batch<I>) {
+    pub(super) fn give_back(&self, batch: Batch<I, T>) {
         if batch.items.len() > 0 {
             let mut unclaimed = self.unclaimed.lock();
             unclaimed.len += batch.items.len();
-            let place = unclaimed.batches.partition_point(|later| later.first > batch.first);
+            let place = unclaimed.batches.partition_point(|later| later.next_index() > batch.next_index());
             unclaimed.batches.insert(place, batch);
         }
     }
 
-    /// Adds the results of the items from `first` on.
-    pub(super) fn post(&self, first: usize, mut outputs: Vec<T>) {
-        let count = outputs.len();
+    /// Takes the batch's results so far.
+    pub(super) fn post(&self, batch: &mut Batch<I, T>) {
+        let count @ 1.. = batch.outputs.len() else { return };
+        let (first, outputs) = (batch.next_index() - count, batch.outputs.split_front(count));
         let mut results = self.results.lock();
         let Results { in_order, early, .. } = &mut *results;
-        if first == in_order.len() {
-            in_order.reserve_exact(self.total - first);
-            in_order.append(&mut outputs);
-            while let Some(mut next) = early.remove(&in_order.len()) {
-                in_order.append(&mut next);
+        early.insert(first, outputs);
+        while let Some(next) = early.remove(&in_order.as_ref().map_or(0, Piece::len)) {
+            match in_order {
+                Some(in_order) => in_order.append(next),
+                None => *in_order = Some(next),
             }
-        } else if count > 0 {
-            early.insert(first, outputs);
         }
         drop(results);
         if let Some(done) = self.done.get() {
@@ -127,6 +131,6 @@ impl<I, T, E> Board<I, T, E> {
 
     pub(super) fn take_outcome(&self) -> Result<Vec<T>, E> {
         let mut results = self.results.lock();
-        results.failure.take().map_or_else(|| Ok(mem::take(&mut results.in_order)), Err)
+        results.failure.take().map_or_else(|| Ok(results.in_order.take().map(Piece::into_vec).unwrap_or_default()), Err)
     }
 }

@@ -3,6 +3,7 @@
 //! A map is one job. It claims batches of items itself, and spawns helpers that do the same.
 
 mod board;
+mod piece;
 mod runner;
 mod stream;
 mod window;

@@ -5,7 +5,6 @@ use std::fmt::{Debug, Display};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::vec;
 
 use super::ItemError;
 use super::board::{Batch, Board};
@@ -17,8 +16,6 @@ use crate::{Child, Job, JobContext, family};
 const BATCH_NANOS: u64 = 50_000;
 /// A batch that has lasted this long has met dearer items than it was sized for.
 const OVERDUE_NANOS: u64 = 4 * BATCH_NANOS;
-/// So that a batch and its results stay in the core's own cache.
-const MOST_BATCH_BYTES: usize = 120 * 1024;
 const MOST_GROWTH: usize = 8;
 /// Within a batch, the clock and the cancellation flag are read after about this long...
 const STRIDE_NANOS: u64 = 2_000;
@@ -26,8 +23,7 @@ const STRIDE_NANOS: u64 = 2_000;
 const LONGEST_STRIDE: usize = 256;
 
 /// Applies the user's function to the next so many items. A call through it is paid once a stride.
-type Apply<I, T, E, S> =
-    dyn Fn(&mut Batch<I>, usize, &mut Vec<T>, &mut S, &JobContext<S>) -> Result<(), E> + Send + Sync;
+type Apply<I, T, E, S> = dyn Fn(&mut Batch<I, T>, usize, &mut S, &JobContext<S>) -> Result<(), E> + Send + Sync;
 
 pub(super) struct Mapper<I, T, E, S> {
     apply: Box<Apply<I, T, E, S>>,
@@ -35,16 +31,9 @@ pub(super) struct Mapper<I, T, E, S> {
     picos_per_item: AtomicU64,
 }
 
-fn next_items<I>(batch: &mut Batch<I>, count: usize) -> std::iter::Take<&mut vec::IntoIter<I>> {
-    batch.items.by_ref().take(count)
-}
-
 impl<I, T, S> Mapper<I, T, Infallible, S> {
     pub(super) fn infallible(apply: impl Fn(I, &mut S, &JobContext<S>) -> T + Send + Sync + 'static) -> Arc<Self> {
-        Mapper::new(Box::new(move |batch, count, outputs, state, cx| {
-            outputs.extend(next_items(batch, count).map(|item| apply(item, state, cx)));
-            Ok(())
-        }))
+        Mapper::new(move |_, item, state, cx| Ok(apply(item, state, cx)))
     }
 }
 
@@ -52,17 +41,15 @@ impl<I, T, E, S> Mapper<I, T, ItemError<E>, S> {
     pub(super) fn fallible(
         apply: impl Fn(I, &mut S, &JobContext<S>) -> Result<T, E> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Mapper::new(Box::new(move |batch, count, outputs, state, cx| {
-            for (index, item) in (batch.first..).zip(next_items(batch, count)) {
-                outputs.push(apply(item, state, cx).map_err(|error| ItemError { index, error })?);
-            }
-            Ok(())
-        }))
+        Mapper::new(move |index, item, state, cx| apply(item, state, cx).map_err(|error| ItemError { index, error }))
     }
 }
 
 impl<I, T, E, S> Mapper<I, T, E, S> {
-    fn new(apply: Box<Apply<I, T, E, S>>) -> Arc<Self> {
+    fn new(apply: impl Fn(usize, I, &mut S, &JobContext<S>) -> Result<T, E> + Send + Sync + 'static) -> Arc<Self> {
+        let apply: Box<Apply<I, T, E, S>> = Box::new(move |Batch { items, outputs }, count, state, cx| {
+            items.convert_into(outputs, count, |index, item| apply(index, item, state, cx))
+        });
         Arc::new(Mapper { apply, picos_per_item: AtomicU64::new(u64::MAX) })
     }
 
@@ -106,25 +93,20 @@ impl Runner {
         let Some(mut batch) = board.claim(self.batch_len, self.runners).filter(|_| !cx.is_cancelled()) else {
             return Ran::Nothing;
         };
-        let (first, began) = (batch.first, clock::now());
-        let mut outputs = Vec::with_capacity(batch.items.len());
-        let mut nanos = 0;
-        while batch.items.len() > 0 && nanos < OVERDUE_NANOS && board.wants(batch.first) && !cx.is_cancelled() {
-            let ran =
-                family::in_frame(state, cx, |state| (mapper.apply)(&mut batch, self.stride, &mut outputs, state, cx));
-            batch.first = first + outputs.len();
-            if let Err(error) = ran {
-                board.post_failure(batch.first, error);
+        let (began, mut nanos) = (clock::now(), 0);
+        while nanos < OVERDUE_NANOS && board.wants(&batch) && !cx.is_cancelled() {
+            if let Err(error) = family::in_frame(state, cx, |state| (mapper.apply)(&mut batch, self.stride, state, cx))
+            {
+                board.post_failure(batch.next_index(), error);
             }
             nanos = clock::now().nanos_since(began);
         }
-        let picos_per_item = nanos.saturating_mul(1000) / outputs.len().max(1) as u64;
+        let picos_per_item = nanos.saturating_mul(1000) / batch.outputs.len().max(1) as u64;
         mapper.picos_per_item.store(picos_per_item, Ordering::Relaxed);
-        let fits_cache = MOST_BATCH_BYTES / size_of::<I>().max(size_of::<T>()).clamp(1, MOST_BATCH_BYTES);
-        self.batch_len = items_in(BATCH_NANOS, picos_per_item).min(self.batch_len * MOST_GROWTH).min(fits_cache);
+        self.batch_len = items_in(BATCH_NANOS, picos_per_item).min(self.batch_len * MOST_GROWTH);
         self.stride = items_in(STRIDE_NANOS, picos_per_item).min(LONGEST_STRIDE);
-        board.post(first, outputs);
-        if batch.items.len() == 0 || !board.wants(batch.first) {
+        board.post(&mut batch);
+        if !board.wants(&batch) {
             return Ran::Batch;
         }
         board.give_back(batch);
