@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{self, Poll, Waker};
 use std::time::Duration;
-use std::{hint, io, thread};
+use std::{hint, io, mem, thread};
 
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler, Message, WeakAddr};
@@ -32,6 +32,9 @@ use crate::{clock, family};
 
 /// Long enough for a submitter to add several brisk jobs.
 const GATHER: Duration = Duration::from_nanos(1500);
+
+/// After this, a stream of async jobs lets the worker's runtime see to its timers and sockets.
+const LONGEST_POLL: Duration = Duration::from_micros(100);
 
 /// How long a job can wait for a standby, before the operating system's timer slack.
 const NAP: Duration = Duration::from_micros(150);
@@ -175,10 +178,10 @@ impl Worker {
                 Next::Host(job) => {
                     let runtime = self.runtime.get().unwrap_or_else(|cause| panic!("{cause}"));
                     let _hosting = here::host();
-                    runtime.block_on(host(engine, seat, &self.bell, state, job));
+                    let next = runtime.block_on(host(engine, seat, &self.bell, state, job));
                     // Hosting has heard the bell, which may have rung for the mailbox too.
                     self.bell.ring();
-                    Next::Retry
+                    next
                 }
                 Next::Steal(victim) => {
                     family::help(victim, state);
@@ -200,35 +203,43 @@ impl Worker {
     }
 }
 
-/// Runs async jobs, from `first` on, until none is in flight.
-async fn host(engine: &Engine, seat: usize, bell: &Bell, state: &dyn Any, first: Numbered<SharedTask>) {
+/// Runs async jobs, from `first` on, until none is in flight. Gives the worker's next step.
+///
+/// Each job is polled before the next is taken, so one that computes leaves the rest to other workers.
+async fn host(
+    engine: &Engine,
+    seat: usize,
+    bell: &Bell,
+    state: &dyn Any,
+    first: Numbered<SharedTask>,
+) -> Next<SharedTask> {
     let start = |job: Numbered<SharedTask>| job.task.host(state, Turn::new(engine, seat, job.number, None));
     let mut in_flight = FuturesUnordered::from_iter([start(first)]);
     let mut has_room = true;
     poll_fn(|cx| {
-        if std::mem::take(&mut has_room) | bell.has_rung(cx) {
-            loop {
-                match engine.take(seat, Look::Last) {
-                    Next::Host(job) => in_flight.push(start(job)),
-                    Next::Retry => {}
-                    _ => break,
-                }
+        let (mut is_called, until) = (bell.has_rung(cx), clock::now().after(LONGEST_POLL));
+        loop {
+            while !is_called && let Poll::Ready(Some(())) = in_flight.poll_next_unpin(cx) {
+                has_room = true;
             }
-        }
-        while let Poll::Ready(ended) = in_flight.poll_next_unpin(cx) {
-            if ended.is_none() {
-                return Poll::Ready(());
+            if !mem::take(&mut is_called) && (!has_room || clock::now() >= until) {
+                break;
             }
             has_room = true;
+            match engine.take(seat, if in_flight.is_empty() { Look::First } else { Look::Last }) {
+                Next::Host(job) => in_flight.push(start(job)),
+                Next::Retry => {}
+                Next::Park => has_room = false,
+                next => return Poll::Ready(next),
+            }
         }
+        engine.courier.send_batch();
         if has_room {
-            engine.courier.send_batch();
-            // By way of the runtime, so that a stream of jobs does not starve its timers.
             cx.waker().wake_by_ref();
         }
         Poll::Pending
     })
-    .await;
+    .await
 }
 
 fn stand_by(engine: &Engine, seat: usize) -> Next<SharedTask> {

@@ -204,3 +204,23 @@ fn an_adaptive_limit_is_enforced() {
     }
     drained(&pool);
 }
+
+#[test]
+fn an_async_job_that_computes_leaves_those_behind_it_to_other_workers() {
+    struct Computes(Gate);
+    impl AsyncJob for Computes {
+        type State = ();
+        type Output = ();
+        type Error = Infallible;
+
+        async fn run(self, _: &(), _: &JobContext) -> Result<(), Infallible> {
+            self.0.pass();
+            Ok(())
+        }
+    }
+    let (pool, gate) = (start(Pool::builder().workers(3)), Gate::default());
+    let batch = pool.send_batch([(); 3].map(|()| Submit::new_async(Computes(gate.clone()))));
+    gate.entered.wait_for(3);
+    gate.open();
+    assert_eq!(batch.wait(), [Ok(()), Ok(()), Ok(())]);
+}
