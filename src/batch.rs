@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::contain::{contain, discard};
-use crate::engine::{Admission, Engine, Slot};
+use crate::engine::{Admission, Engine, Grouped, Slot};
 use crate::error::Outcome;
 use crate::queue::Route;
 use crate::{Error, Job, Pending, Reply, Submit, clock};
@@ -38,24 +38,48 @@ pub(crate) fn send<J: Job>(
     jobs: impl Iterator<Item = Submit<J>>,
     route: Route,
 ) -> Pending<Outcomes<J>> {
-    outcomes(engine, admit(engine, jobs, route), route)
+    if !route.can_wait {
+        return outcomes(engine, admit(engine, jobs, route), route);
+    }
+    match engine.admit_group(jobs, route) {
+        Ok(group) => Pending::new(collect(group.len(), group, Grouped::take)),
+        Err(jobs) => outcomes(engine, admit(engine, jobs, route), route),
+    }
+}
+
+/// `take` gives the outcome of the job with an index, or else a reply that will.
+async fn collect<J, T, E>(
+    len: usize,
+    mut jobs: J,
+    take: impl Fn(&mut J, usize) -> Result<Outcome<T, E>, Reply<T, E>>,
+) -> Vec<Outcome<T, E>> {
+    let mut outcomes = Vec::with_capacity(len);
+    while outcomes.len() < len {
+        let last = len.min(outcomes.len() + AWAITED_TOGETHER) - 1;
+        let last_outcome = match take(&mut jobs, last) {
+            Ok(outcome) => outcome,
+            Err(reply) => reply.await,
+        };
+        for index in outcomes.len()..last {
+            match take(&mut jobs, index) {
+                Ok(outcome) => outcomes.push(outcome),
+                Err(reply) => outcomes.push(reply.await),
+            }
+        }
+        outcomes.push(last_outcome);
+    }
+    outcomes
 }
 
 fn outcomes<J: Job>(engine: &Arc<Engine>, admissions: Admissions<J>, route: Route) -> Pending<Outcomes<J>> {
-    let mut replies: Vec<_> = admissions.into_iter().map(|admission| Reply::of(engine, admission)).collect();
+    let mut replies: Vec<_> = admissions.into_iter().map(|admission| Some(Reply::of(engine, admission))).collect();
     if !route.can_wait {
         // It came by `do_send`.
-        replies.drain(..).for_each(Reply::detach);
+        replies.drain(..).flatten().for_each(Reply::detach);
     }
-    replies.chunks_mut(AWAITED_TOGETHER).for_each(<[_]>::reverse);
-    Pending::new(async move {
-        let mut outcomes = Vec::with_capacity(replies.len());
-        for reply in replies {
-            outcomes.push(reply.await);
-        }
-        outcomes.chunks_mut(AWAITED_TOGETHER).for_each(<[_]>::reverse);
-        outcomes
-    })
+    Pending::new(collect(replies.len(), replies, |replies, index| {
+        Err(replies[index].take().expect("it is taken once"))
+    }))
 }
 
 pub(crate) fn broadcast<J: Job + Clone>(engine: &Arc<Engine>, job: J, route: Route) -> Pending<WorkerOutcomes<J>> {

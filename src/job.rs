@@ -101,10 +101,6 @@ impl<S> JobContext<S> {
         JobContext { task, worker, number, branch: OnceLock::new(), state: PhantomData }
     }
 
-    pub(crate) fn into_task(self) -> Arc<dyn Task> {
-        self.task
-    }
-
     pub(crate) fn has_family(&self) -> bool {
         self.branch.get().is_some()
     }
@@ -114,7 +110,7 @@ impl<S> JobContext<S> {
     /// then, and return.
     #[inline]
     pub fn is_cancelled(&self) -> bool {
-        self.task.is_cancelled() || self.branch.get().is_some_and(|branch| branch.is_cancelled())
+        self.task.is_cancelled(self.number) || self.branch.get().is_some_and(|branch| branch.is_cancelled())
     }
 
     /// The job's correlation id.

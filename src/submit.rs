@@ -25,7 +25,7 @@ pub struct Submit<J: Job> {
     pub(crate) options: Option<Box<Options<J>>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Basics {
     pub(crate) priority: Option<i32>,
     pub(crate) timeout: Option<Duration>,
@@ -83,6 +83,15 @@ impl<J: Job> Default for Options<J> {
     }
 }
 
+impl<J: Job> Options<J> {
+    #[inline(never)]
+    fn for_current_span() -> Option<Box<Self>> {
+        Some(Span::current())
+            .filter(|span| !span.is_none())
+            .map(|span| Box::new(Options { span, ..Options::default() }))
+    }
+}
+
 pub(crate) struct Keying<T> {
     pub(crate) key: Option<Result<Key<T>, Error>>,
     pub(crate) scope: Option<KeyDigest>,
@@ -108,11 +117,10 @@ pub(crate) struct Key<T> {
 impl<J: Job> Submit<J> {
     /// The job with the pool's default priority and no other options. It will run in the
     /// `tracing` span that is current here.
-    #[inline]
+    #[inline(always)]
     pub fn new(job: J) -> Self {
-        let basics = Basics { priority: None, timeout: None, weight: job.weight() };
-        let span = tracing::dispatcher::has_been_set().then(Span::current).filter(|span| !span.is_none());
-        Submit { job, basics, options: span.map(|span| Box::new(Options { span, ..Options::default() })) }
+        let options = if tracing::dispatcher::has_been_set() { Options::for_current_span() } else { None };
+        Submit { basics: Basics { priority: None, timeout: None, weight: job.weight() }, job, options }
     }
 
     /// Higher runs first. Jobs of equal priority run in order of arrival.
@@ -261,6 +269,7 @@ impl<J: AsyncJob> Submit<Async<J>> {
 }
 
 impl<J: Job> From<J> for Submit<J> {
+    #[inline(always)]
     fn from(job: J) -> Self {
         Submit::new(job)
     }

@@ -159,6 +159,34 @@ fn a_batch_is_admitted_whole_before_any_of_it_starts() {
 }
 
 #[test]
+fn a_batch_on_a_stint_gives_way_to_other_workers_and_to_a_cancel() {
+    explore(|| {
+        let (crew, jobs) = (Crew::of(2, |_| ()), [(); 6].map(|()| Counted::default()));
+        let ((release, released), held) = (shuttle::sync::mpsc::channel(), thread_rng().gen_range(0..5));
+        let (mut release, mut released, is_cancelled) = (Some(release), Some(released), thread_rng().r#gen::<bool>());
+        let batch = jobs.clone().into_iter().enumerate().map(|(index, job)| {
+            let (release, released) = (release.take_if(|_| index == 5), released.take_if(|_| index == held));
+            Submit::new(job_fn(move |state: &mut (), cx| {
+                // The last job's sender, run or dropped, is what ends the wait.
+                drop(release);
+                released.map(|released: shuttle::sync::mpsc::Receiver<()>| released.recv());
+                job.run(state, cx)
+            }))
+        });
+        let outcomes = crate::batch::send(&crew.engine, batch, Route { can_wait: true, ..Route::default() });
+        if is_cancelled {
+            (0..thread_rng().gen_range(0..30)).for_each(|_| yield_now());
+            crew.engine.update(|queue| queue.cancel_all());
+        }
+        let (outcomes, stats) = (block_on(outcomes), crew.finish());
+        jobs.iter().zip(&outcomes).for_each(|(job, outcome)| job.check(outcome));
+        assert_eq!(stats.succeeded, outcomes.iter().filter(|outcome| outcome.is_ok()).count() as u64);
+        assert!(is_cancelled || stats.succeeded == 6);
+        assert_eq!(stats.run_time.map(|runs| runs.count), stats.wait_time.map(|waits| waits.count));
+    });
+}
+
+#[test]
 fn a_cancel_or_a_drop_and_the_jobs_end_agree_on_one_outcome() {
     explore(|| {
         let (crew, [cancelled, dropped]) = (Crew::of(2, |_| ()), [(); 2].map(|()| Counted::default()));

@@ -8,7 +8,7 @@ use super::extras::{Extras, WorkersSeen};
 use super::submission::Submission;
 use super::{Engine, SharedTask};
 use crate::clock::{self, Time};
-use crate::queue::{Accepted, Entry, Place, Route, Terms, Ticket};
+use crate::queue::{Accepted, Entry, Offer, Place, Route, Terms, Ticket};
 use crate::settings::Site;
 use crate::submit::Basics;
 use crate::{Error, Job, JobStage, Refused, Submit};
@@ -54,6 +54,22 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Admission<J, C> {
 }
 
 impl Engine {
+    #[inline(always)]
+    pub(super) fn terms(&self, basics: &Basics, now: Time) -> Terms {
+        Terms {
+            ticket: Ticket { number: 0, priority: basics.priority.unwrap_or(self.settings.default_priority) },
+            weight: basics.weight,
+            submitted: now,
+            deadline: basics.deadline(now),
+        }
+    }
+
+    /// Even if it has no options.
+    #[inline(always)]
+    pub(super) fn gives_extras_to<J: Job>(&self) -> bool {
+        J::START_ASYNC.is_some() || J::RUN_PART.is_some() || self.gives_all_extras
+    }
+
     /// Does all that needs no lock on the queue. The verdict is a refusal if the options call for one.
     #[inline(always)]
     pub(crate) fn prepare<J: Job, C: Caller<J::Output, J::Error>>(
@@ -64,13 +80,8 @@ impl Engine {
         workers: &mut WorkersSeen,
     ) -> Admission<J, C> {
         let Submit { job, basics, mut options } = submit;
-        let mut terms = Terms {
-            ticket: Ticket { number: 0, priority: basics.priority.unwrap_or(self.settings.default_priority) },
-            weight: basics.weight,
-            submitted: now,
-            deadline: basics.deadline(now),
-        };
-        if J::START_ASYNC.is_some() || J::RUN_PART.is_some() || self.gives_all_extras {
+        let mut terms = self.terms(&basics, now);
+        if self.gives_extras_to::<J>() {
             options.get_or_insert_default();
             if self.settings.queue.site == Site::Attached {
                 terms.deadline = terms.deadline.after(ATTACHED_TIMEOUT_SLACK);
@@ -123,8 +134,16 @@ impl Engine {
                 },
                 several => {
                     let mut verdicts = Vec::with_capacity(several.len());
-                    let entries = several.iter().map(|admission| (admission.entry(), admission.submission.needs()));
-                    self.apply(self.queue.offer_all(entries, route, |verdict| verdicts.push(verdict)));
+                    let entries = several.iter().map(|admission| Offer {
+                        entry: admission.entry(),
+                        needs: admission.submission.needs(),
+                        count: 1,
+                    });
+                    self.apply(self.queue.offer_all(
+                        |_| entries,
+                        route,
+                        |ticket, verdict| verdicts.push(verdict.map(|()| ticket.into())),
+                    ));
                     several.iter_mut().zip(verdicts).for_each(|(admission, verdict)| admission.record(verdict));
                 }
             }

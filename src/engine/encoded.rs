@@ -45,10 +45,9 @@ impl Encoded {
                 message
             })
         })?;
-        let mut bytes = Vec::new();
-        let encoded = contain(|| self.codec.encode(&output, &mut bytes)).flatten();
+        let encoded = contain(|| self.codec.to_vec(&output)).flatten();
         discard(output);
-        encoded.map(|()| bytes.into()).map_err(|cause| Error::BadOutput { cause })
+        encoded.map(Bytes::from).map_err(|cause| Error::BadOutput { cause })
     }
 }
 

@@ -37,8 +37,7 @@ impl Engine {
     /// Frees a key that a lease has settled.
     pub(crate) fn forget_key(&self, key: KeyDigest) {
         self.keys.forget_settled(key);
-        #[cfg(feature = "redis")]
-        self.redis.get().inspect(|redis| redis.forget_settled(key));
+        self.forget_shared(key);
     }
 
     /// As `lease`, among all of the pool's replicas.

@@ -8,6 +8,7 @@ mod courier;
 mod desk;
 mod encoded;
 mod extras;
+mod group;
 pub(crate) mod here;
 mod keyed;
 mod lease;
@@ -37,10 +38,11 @@ use self::courier::Courier;
 pub(crate) use self::courier::RelayId;
 pub(crate) use self::desk::Desk;
 pub(crate) use self::encoded::{Encoded, OnEnd};
+pub(crate) use self::group::Grouped;
 use self::keyed::Joiner;
 pub(crate) use self::lease::{Lease, Leasing};
 pub(crate) use self::mailed::{MakeReply, Unchanged};
-pub(crate) use self::remote::Packed;
+use self::remote::RemoteTask;
 pub(crate) use self::turn::Turn;
 use crate::clock::{self, Time};
 use crate::event::Announcer;
@@ -48,29 +50,24 @@ use crate::history::History;
 use crate::ledger::KeyTable;
 use crate::queue::{Effect, Interruption, Look, Next, Place, Queue, SharedQueue};
 use crate::settings::{Settings, Site};
-use crate::wire::{Codec, Payload, Peer, Registered};
+use crate::wire::{Peer, Registered};
 use crate::{Error, Event, JobId, RunningJob};
 
-/// A job of any type, as the queue holds it. `number` is its ticket's.
+/// A job of any type, as the queue holds it. `number` is its ticket's, which tells it from others in its group.
 pub(crate) trait Task: Any + Send + Sync {
     fn name(&self) -> &'static str;
     fn id(&self, number: u64) -> JobId;
     fn attempt(&self) -> u32;
-    fn is_cancelled(&self) -> bool;
+    fn is_cancelled(&self, number: u64) -> bool;
     /// Runs a blocking job, ends its turn and delivers the outcome.
     fn run(self: Arc<Self>, state: &mut dyn Any, turn: &mut Turn<'_>);
     /// The same for an async job.
     fn host<'a>(self: Arc<Self>, state: &'a dyn Any, turn: Turn<'a>) -> LocalBoxFuture<'a, ()>;
-    /// Begins a run in another process. The job stays here too, in case it is recalled.
-    fn pack(&self, turn: &Turn<'_>, id: u64, codec: Codec) -> Packed;
-    /// Undoes `pack`.
-    fn unpack(&self, engine: &Engine, seat: usize);
-    /// Ends the turn of a packed job, and delivers the outcome. An error may have a payload too.
-    fn conclude(self: Arc<Self>, reply: Result<Payload, (Error, Option<Payload>)>, turn: &mut Turn<'_>);
+    /// For a job that runs in another process, or has come from one.
+    fn remote(&self) -> &dyn RemoteTask;
+
     /// The id that the job's worker has in the pool that sent it to this process.
     fn worker_at_origin(&self) -> Option<usize>;
-    /// Makes `is_cancelled` true, and no more.
-    fn ask_to_stop(&self);
     /// The job is over: delivers `error` in place of its output.
     fn fail(&self, engine: &Engine, number: u64, error: Error);
     /// Tells the running job to stop, and delivers `error` without waiting for it.

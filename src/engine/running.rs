@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use super::caller::Caller;
+use super::courier::Wake;
 use super::extras::Extras;
 use super::submission::Submission;
 use super::{Engine, Task, Turn, here};
@@ -60,44 +61,40 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     #[inline(always)]
-    pub(super) fn run_blocking(self: Arc<Self>, state: &mut J::State, turn: &mut Turn<'_>) {
+    pub(super) fn run_blocking(
+        &self,
+        state: &mut J::State,
+        cx: &JobContext<J::State>,
+        turn: &mut Turn<'_>,
+    ) -> Option<Wake> {
         let Attempt { job, spare } = match self.begin(turn) {
             Ok(attempt) => attempt,
-            Err(error) => return self.end_turn(Err(error.widen().into()), None, turn),
+            Err(error) => return self.end_unrun(error, turn),
         };
         let Some(run_part) = J::RUN_PART else {
-            let (this, outcome) = self.run_code(state, turn, |state, cx| job.run(state, cx));
-            return this.complete(outcome, spare, turn);
+            return self.complete(self.run_code(state, cx, |state| job.run(state, cx)), spare, turn);
         };
-        let (this, outcome) = self.run_code(state, turn, |state, cx| run_part(job, state, cx));
-        match outcome {
-            Ok(ControlFlow::Continue(rest)) => this.suspend(rest, turn),
-            Ok(ControlFlow::Break(output)) => this.complete(Ok(output), spare, turn),
-            Err(error) => this.complete(Err(error), spare, turn),
+        match self.run_code(state, cx, |state| run_part(job, state, cx)) {
+            Ok(ControlFlow::Continue(rest)) => self.suspend(rest, turn),
+            Ok(ControlFlow::Break(output)) => self.complete(Ok(output), spare, turn),
+            Err(error) => self.complete(Err(error), spare, turn),
         }
     }
 
     /// Runs a blocking job's code, and returns once its children have ended too.
     #[inline(always)]
     fn run_code<T>(
-        self: Arc<Self>,
+        &self,
         state: &mut J::State,
-        turn: &Turn<'_>,
-        code: impl FnOnce(&mut J::State, &JobContext<J::State>) -> Result<T, J::Error>,
-    ) -> (Arc<Self>, Ended<T, J::Error>) {
-        let span = self
-            .extras
-            .as_ref()
-            .map(|extras| &extras.options.span)
-            .filter(|span| !span.is_none())
-            .map(|span| Box::new(span.clone()));
-        // Lent to the context rather than cloned, which saves two atomic operations.
-        let cx = JobContext::new(self, turn.seat, turn.number);
-        let entered = span.as_deref().and_then(|span| contain_and_log(|| span.enter()));
-        let outcome = outcome_of(contain(|| code(state, &cx)));
-        let outcome = if cx.has_family() { family::end(outcome, state, &cx) } else { outcome };
+        cx: &JobContext<J::State>,
+        code: impl FnOnce(&mut J::State) -> Result<T, J::Error>,
+    ) -> Ended<T, J::Error> {
+        let span = self.extras.as_ref().map(|extras| &extras.options.span).filter(|span| !span.is_none());
+        let entered = span.and_then(|span| contain_and_log(|| span.enter()));
+        let outcome = outcome_of(contain(|| code(state)));
+        let outcome = if cx.has_family() { family::end(outcome, state, cx) } else { outcome };
         entered.into_iter().for_each(discard);
-        (Arc::downcast(cx.into_task()).expect("the context holds this submission"), outcome)
+        outcome
     }
 
     /// The job will start again, and that is no new attempt.
@@ -107,34 +104,39 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     }
 
     /// Puts what is left of the job back in the queue, for more urgent work to go first.
-    fn suspend(self: Arc<Self>, rest: J, turn: &mut Turn<'_>) {
+    fn suspend(&self, rest: J, turn: &mut Turn<'_>) -> Option<Wake> {
         let extras = self.extras.as_ref().expect("a job that runs in parts has extras");
         *self.job.lock() = Some(rest);
         // Stands in for any error, such as `evicted`, that would say that the job never started.
         *extras.last_error.lock() = Some(Error::Cancelled { started: true });
         self.undo_start(turn.engine, turn.seat);
         if turn.suspend() {
-            return discard(self);
+            return None;
         }
         discard(self.take_job());
-        self.end_turn(Err(Error::Cancelled { started: true }.into()), None, turn);
+        self.end_unrun(Error::Cancelled { started: true }, turn)
     }
 
     pub(super) async fn run_async(self: Arc<Self>, state: &J::State, mut turn: Turn<'_>) {
+        let (spot, cx) = (Spot::of(&self), JobContext::new(self.clone(), turn.seat, turn.number));
+        let wake = match self.begin(&turn) {
+            Ok(Attempt { job, spare }) => self.complete(self.poll_code(job, state, &cx).await, spare, &mut turn),
+            Err(error) => self.end_unrun(error, &mut turn),
+        };
+        discard((cx, self));
+        turn.wake_caller(wake, spot);
+    }
+
+    async fn poll_code(&self, job: J, state: &J::State, cx: &JobContext<J::State>) -> Ended<J::Output, J::Error> {
         let (Some(start), Some(extras)) = (J::START_ASYNC, &self.extras) else {
             unreachable!("only async jobs are hosted")
         };
-        let Attempt { job, spare } = match self.begin(&turn) {
-            Ok(attempt) => attempt,
-            Err(error) => return self.end_turn(Err(error.widen().into()), None, &mut turn),
-        };
-        let cx = JobContext::new(self.clone(), turn.seat, turn.number);
-        let mut future = Some(Box::pin(async { start(job, state, &cx).await }));
+        let mut future = Some(Box::pin(async { start(job, state, cx).await }));
         let outcome = poll_fn(|task| {
             extras.on_cancel.register(task.waker());
             let polled = contain(|| {
-                let _here = (extras.options.span.enter(), here::poll_hosted(turn.number));
-                let result = match future.as_mut().filter(|_| !self.is_cancelled()) {
+                let _here = (extras.options.span.enter(), here::poll_hosted(cx.number));
+                let result = match future.as_mut().filter(|_| !cx.is_cancelled()) {
                     Some(future) => Some(std::task::ready!(future.as_mut().poll(task))),
                     None => None,
                 };
@@ -151,31 +153,34 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         })
         .await;
         discard(future);
-        self.complete(outcome, spare, &mut turn);
+        outcome
     }
 
+    /// Returns the wake that is left to be made.
     #[inline(always)]
     pub(super) fn complete(
-        self: Arc<Self>,
+        &self,
         outcome: Ended<J::Output, J::Error>,
         spare: Option<J>,
         turn: &mut Turn<'_>,
-    ) {
+    ) -> Option<Wake> {
         self.tell_hook(turn.engine, JobStage::Returned { worker: turn.seat });
-        self.end_turn(outcome, spare, turn);
+        self.end_turn(outcome, spare, turn)
+    }
+
+    #[cold]
+    fn end_unrun(&self, error: Error, turn: &mut Turn<'_>) -> Option<Wake> {
+        self.end_turn(Err(error.widen().into()), None, turn)
     }
 
     #[inline(always)]
-    fn end_turn(self: Arc<Self>, outcome: Ended<J::Output, J::Error>, spare: Option<J>, turn: &mut Turn<'_>) {
+    fn end_turn(&self, outcome: Ended<J::Output, J::Error>, spare: Option<J>, turn: &mut Turn<'_>) -> Option<Wake> {
         turn.ended = clock::now();
         let is_slow =
             |extras: &Extras<J>| extras.key.is_some() || extras.needs.is_some() || turn.engine.gives_all_extras;
         let prompt = !self.extras.as_deref().is_some_and(is_slow) && self.caller.takes_promptly();
         let outcome = match (outcome, spare) {
-            (Err(error), Some(spare)) => match self.back_off(*error, spare, turn) {
-                Some(error) => Err(error.into()),
-                None => return,
-            },
+            (Err(error), Some(spare)) => Err(self.back_off(*error, spare, turn)?.into()),
             (outcome, spare) => {
                 spare.into_iter().for_each(discard);
                 let error = outcome.as_ref().err().map(|error| &**error);
@@ -191,15 +196,8 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         if let Some(key) = self.key() {
             key.settle(turn.engine, outcome.as_ref().map_err(|error| &**error), turn.ended);
         }
-        let (wake, spot) = (self.deliver(turn.engine, Some(turn.number), outcome, turn.ended), Spot::of(&self));
-        // First, so that the caller's thread frees what it allocated.
-        if self.extras.is_some() {
-            discard(self)
-        } else {
-            drop(self)
-        }
-        let woke_nobody = wake.is_none_or(|wake| turn.engine.courier.post(wake, spot));
-        turn.delivered_in_no_time = prompt && woke_nobody;
+        turn.delivered_in_no_time = prompt;
+        self.deliver(turn.engine, Some(turn.number), outcome, turn.ended)
     }
 
     /// Ends a failed run, and returns the job's outcome unless it is to be tried again.

@@ -7,7 +7,7 @@ mod with_redis {
     use super::super::keyed::Joiner;
     use super::super::{Engine, Leasing};
     use crate::Error;
-    use crate::ledger::{Fingerprint, KeyedCaller, Landing};
+    use crate::ledger::{Fingerprint, KeyDigest, KeyedCaller, Landing};
     use crate::queue::Ticket;
     use crate::redis::Claimed;
 
@@ -68,6 +68,10 @@ mod with_redis {
             self.redis.get().inspect(|redis| redis.landed(caller, landing));
         }
 
+        pub(in crate::engine) fn forget_shared(&self, key: KeyDigest) {
+            self.redis.get().inspect(|redis| redis.forget_settled(key));
+        }
+
         /// Resolves once other replicas can see the keys that have landed here.
         pub(crate) async fn flush_shared(&self) {
             futures_util::future::OptionFuture::from(self.redis.get().map(|redis| redis.flush())).await;
@@ -87,7 +91,7 @@ mod alone {
     use super::super::keyed::Joiner;
     use super::super::{Engine, Leasing};
     use crate::Error;
-    use crate::ledger::{Fingerprint, KeyedCaller, Landing};
+    use crate::ledger::{Fingerprint, KeyDigest, KeyedCaller, Landing};
     use crate::queue::Ticket;
 
     impl Engine {
@@ -110,6 +114,8 @@ mod alone {
         }
 
         pub(in crate::engine) fn land_shared(&self, _: KeyedCaller, _: &Landing) {}
+
+        pub(in crate::engine) fn forget_shared(&self, _: KeyDigest) {}
 
         pub(crate) async fn flush_shared(&self) {}
 

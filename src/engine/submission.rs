@@ -9,23 +9,26 @@ use super::caller::{Answered, Caller};
 use super::courier::Wake;
 use super::extras::Extras;
 use super::keyed::HeldKey;
-use super::{Engine, Packed, Slot, SlotOwner, Task, Turn};
+use super::{Engine, RemoteTask, Slot, SlotOwner, Task, Turn};
 use crate::clock::{self, Time};
 use crate::contain::{contain_and_log, discard};
 use crate::error::{Ended, Outcome};
 use crate::history::Severity;
+use crate::prefetch::Spot;
 use crate::queue::Needs;
 use crate::sync::BriefLock;
 use crate::sync::atomic::{AtomicBool, Ordering};
-use crate::wire::{Codec, Origin, Payload};
-use crate::{DetachedOutput, Error, Event, Failure, Job, JobEvent, JobId, JobStage};
+use crate::wire::Origin;
+use crate::{DetachedOutput, Error, Event, Failure, Job, JobContext, JobEvent, JobId, JobStage};
+
+pub(super) const OWN_STATE: &str = "a pool takes only jobs of its own state";
 
 /// The job, its cancellation flag and its caller, in one allocation.
 ///
 /// Whoever holds a lock never holds the last reference to one.
 pub(crate) struct Submission<J: Job, C> {
     pub(super) job: BriefLock<Option<J>>,
-    cancelled: AtomicBool,
+    pub(super) cancelled: AtomicBool,
     pub(super) extras: Option<Box<Extras<J>>>,
     pub(super) caller: C,
 }
@@ -146,37 +149,30 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
         self.origin().map_or_else(here, |origin| origin.attempt)
     }
 
-    fn is_cancelled(&self) -> bool {
+    fn is_cancelled(&self, _: u64) -> bool {
         self.cancelled.load(Ordering::Acquire)
     }
 
     fn run(self: Arc<Self>, state: &mut dyn Any, turn: &mut Turn<'_>) {
-        self.run_blocking(state.downcast_mut().expect("a pool takes only jobs of its own state"), turn);
+        // Lent to the context rather than cloned, which saves two atomic operations.
+        let (spot, cx) = (Spot::of(&self), JobContext::new(self, turn.seat, turn.number));
+        let this: &Self = (&*cx.task as &dyn Any).downcast_ref().expect("the context holds this submission");
+        let wake = this.run_blocking(state.downcast_mut().expect(OWN_STATE), &cx, turn);
+        // First, so that the caller's thread frees what it allocated.
+        discard(cx);
+        turn.wake_caller(wake, spot);
     }
 
     fn host<'a>(self: Arc<Self>, state: &'a dyn Any, turn: Turn<'a>) -> LocalBoxFuture<'a, ()> {
-        Box::pin(self.run_async(state.downcast_ref().expect("a pool takes only jobs of its own state"), turn))
+        Box::pin(self.run_async(state.downcast_ref().expect(OWN_STATE), turn))
     }
 
-    fn pack(&self, turn: &Turn<'_>, id: u64, codec: Codec) -> Packed {
-        self.pack_job(turn, id, codec)
-    }
-
-    fn unpack(&self, engine: &Engine, seat: usize) {
-        self.undo_start(engine, seat);
-    }
-
-    fn conclude(self: Arc<Self>, reply: Result<Payload, (Error, Option<Payload>)>, turn: &mut Turn<'_>) {
-        self.conclude_from(reply, turn);
+    fn remote(&self) -> &dyn RemoteTask {
+        self
     }
 
     fn worker_at_origin(&self) -> Option<usize> {
         self.origin().map(|origin| origin.worker)
-    }
-
-    fn ask_to_stop(&self) {
-        self.cancelled.store(true, Ordering::Release);
-        self.extras.iter().for_each(|extras| extras.on_cancel.wake());
     }
 
     fn fail(&self, engine: &Engine, number: u64, error: Error) {

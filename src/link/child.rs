@@ -17,7 +17,7 @@ use rustix::process::{Signal, getpgrp, getpid, kill_current_process_group};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::codec::Decoder;
 
-use super::memory::{self, Memory, TO_POOL, TO_WORKER};
+use super::memory::{self, Memory};
 use super::{handshake, has_hung_up, release};
 use crate::engine::{Engine, SharedTask};
 use crate::error::Code;
@@ -90,7 +90,7 @@ fn serve<S: 'static, E: Display>(
     handshake::send(&stream, &Control::Hello(offer).to_frame(Codec::Cbor), &[])?;
     let (answer, _, descriptors) = handshake::receive_hello(&stream, Duration::MAX)?;
     let memory = descriptors.into_iter().next().ok_or_else(|| io::Error::other("the pool sent no shared memory"))?;
-    let memory = Memory::open(memory.into())?;
+    let memory = Arc::new(Memory::open(memory.into())?);
 
     // The pool at the other end has the bounds. With no minimum, a panic builds no second state.
     let mut builder =
@@ -144,7 +144,7 @@ fn die() -> ! {
 struct Worker {
     engine: Arc<Engine>,
     stream: Arc<UnixStream>,
-    memory: Memory,
+    memory: Arc<Memory>,
     is_sending: Mutex<()>,
     backlog: Mutex<Backlog>,
 }
@@ -178,9 +178,8 @@ fn number(id: &Id) -> Option<u64> {
 }
 
 impl Worker {
-    fn send(&self, frame: Frame) {
+    fn send(&self, mut frame: Frame) {
         let _sending = self.is_sending.lock();
-        let mut frame = self.memory.stow(TO_POOL, frame, Codec::Cbor);
         if self.memory.push_reply(frame.as_bytes()) {
             if !self.memory.must_wake_pool() {
                 return;
@@ -205,7 +204,7 @@ impl Worker {
             while let Some(mut frame) = codec.decode(&mut buffer).map_err(io::Error::other)? {
                 let mut incoming = frame.read(limits);
                 if let Ok(Incoming::Control(Control::Shared { len })) = incoming {
-                    frame = self.memory.fetch(TO_WORKER, len, &mut last_fetched)?;
+                    frame = self.memory.fetch(len, &mut last_fetched)?;
                     incoming = frame.read(limits);
                 }
                 match &incoming {
@@ -240,7 +239,7 @@ impl Worker {
             running.is_cancelled = true;
             running.task.clone()
         });
-        task.inspect(|task| task.ask_to_stop());
+        task.inspect(|task| task.remote().ask_to_stop());
     }
 
     /// Claims and admits each job that may start now. After a job, this runs on the worker's own
@@ -249,10 +248,11 @@ impl Worker {
         while let Some(Sent { id, frame, incoming, .. }) = self.claim_next() {
             let worker = self.clone();
             let reply = ReplyBy::Callback(Box::new(move |reply, code| worker.finish(id, reply, code)));
-            if let Some(admitted) = Request::new(self.engine.clone(), &frame, reply).admit(incoming)
+            let request = Request::new(self.engine.clone(), &frame, reply).replying_through(self.memory.clone());
+            if let Some(admitted) = request.admit(incoming)
                 && let Some(running) = self.backlog.lock().running.get_mut(&id)
             {
-                running.is_cancelled.then(|| admitted.task.ask_to_stop());
+                running.is_cancelled.then(|| admitted.task.remote().ask_to_stop());
                 running.task = Some(admitted.task.clone());
             }
         }
@@ -261,7 +261,7 @@ impl Worker {
     fn claim_next(&self) -> Option<Sent> {
         let Backlog { waiting, running, has_panicked } = &mut *self.backlog.lock();
         while let Some(sent) = waiting.pop_front_if(|sent| !*has_panicked && (sent.is_async || running.is_empty())) {
-            if self.memory.claim(sent.id) {
+            if self.memory.claim_job(sent.id) {
                 running.insert(sent.id, Running::default());
                 return Some(sent);
             }

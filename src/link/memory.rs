@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use bytes::{Bytes, BytesMut};
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
-use crate::wire::{Codec, Control, Frame};
+use crate::wire::{Area, Frame};
 
 pub(super) const FEATURE: &str = "shared_memory";
 
@@ -28,15 +28,15 @@ const RING_LEN: usize = 256 << 10;
 const AREA_LEN: usize = 65 << 20;
 const LEN: usize = RING + RING_LEN + 2 * AREA_LEN;
 
-/// Holds one long frame at a time. Its word is 1 while it does.
+/// Where an area lies. Its word is 1 while it holds a frame.
 #[derive(Clone, Copy)]
-pub(super) struct Area {
+struct Direction {
     is_full: usize,
     start: usize,
 }
 
-pub(super) const TO_WORKER: Area = Area { is_full: 512, start: RING + RING_LEN };
-pub(super) const TO_POOL: Area = Area { is_full: 640, start: RING + RING_LEN + AREA_LEN };
+const TO_WORKER: Direction = Direction { is_full: 512, start: RING + RING_LEN };
+const TO_POOL: Direction = Direction { is_full: 640, start: RING + RING_LEN + AREA_LEN };
 
 /// A shorter frame fits the ring, or the socket's own buffer.
 const SHORTEST_IN_AREA: usize = 64 << 10;
@@ -46,6 +46,8 @@ const MOST_KEPT: usize = 8 << 20;
 pub(super) struct Memory {
     file: Arc<File>,
     region: MmapRegion,
+    outgoing: Direction,
+    incoming: Direction,
 }
 
 /// Sealed, so that no worker can shrink it from under the pool's mapping.
@@ -63,16 +65,22 @@ fn nameless_file() -> io::Result<File> {
 }
 
 impl Memory {
+    /// For the pool.
     pub(super) fn create() -> io::Result<Memory> {
         let file = nameless_file()?;
         file.set_len(LEN as u64)?;
-        Memory::open(file)
+        Memory::map(file, TO_WORKER, TO_POOL)
     }
 
+    /// For the worker.
     pub(super) fn open(file: File) -> io::Result<Memory> {
+        Memory::map(file, TO_POOL, TO_WORKER)
+    }
+
+    fn map(file: File, outgoing: Direction, incoming: Direction) -> io::Result<Memory> {
         let file = Arc::new(file);
         let region = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), LEN).map_err(io::Error::other)?;
-        Ok(Memory { file, region })
+        Ok(Memory { file, region, outgoing, incoming })
     }
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
@@ -88,7 +96,7 @@ impl Memory {
     }
 
     /// For the worker: whether it may start this job. The pool can read that it has, even after a crash.
-    pub(super) fn claim(&self, id: u64) -> bool {
+    pub(super) fn claim_job(&self, id: u64) -> bool {
         self.word(NEXT_UNCLAIMED).compare_exchange(id, id + 1, SeqCst, SeqCst).is_ok()
     }
 
@@ -102,19 +110,10 @@ impl Memory {
         self.word(NEXT_UNCLAIMED).swap(end, SeqCst)..end
     }
 
-    /// What to send in place of `frame`: a `shared` envelope, if it is long and the area is free.
-    pub(super) fn stow(&self, area: Area, frame: Frame, codec: Codec) -> Frame {
-        let len = frame.as_bytes().len();
-        if !(SHORTEST_IN_AREA..=AREA_LEN).contains(&len) || self.word(area.is_full).swap(1, SeqCst) == 1 {
-            return frame;
-        }
-        self.bytes(area.start, len).copy_from(frame.as_bytes());
-        Control::Shared { len }.to_frame(codec)
-    }
-
-    /// Takes the frame out of the area. `last` keeps a buffer for the next call.
-    pub(super) fn fetch(&self, area: Area, len: usize, last: &mut Bytes) -> io::Result<Frame> {
-        if !(SHORTEST_IN_AREA..=AREA_LEN).contains(&len) {
+    /// Takes the frame that the other side has put in its area. `last` keeps a buffer for the next call.
+    pub(super) fn fetch(&self, len: usize, last: &mut Bytes) -> io::Result<Frame> {
+        let area = self.incoming;
+        if !self.lens().contains(&len) {
             return Err(io::Error::other(format!("a shared frame cannot be {len} bytes long")));
         }
         let mut buffer = std::mem::take(last).try_into_mut().unwrap_or_default();
@@ -181,5 +180,29 @@ impl Memory {
     pub(super) fn may_sleep(&self) -> bool {
         self.word(POOL_SLEEPS).store(1, SeqCst);
         self.word(RING_WRITTEN).load(SeqCst) == self.word(RING_READ).load(SeqCst)
+    }
+}
+
+/// The area that this side writes.
+impl Area for Memory {
+    fn lens(&self) -> RangeInclusive<usize> {
+        SHORTEST_IN_AREA..=AREA_LEN
+    }
+
+    fn claim(&self) -> bool {
+        self.word(self.outgoing.is_full).swap(1, SeqCst) == 0
+    }
+
+    fn free(&self) {
+        self.release(self.outgoing.start + MOST_KEPT, AREA_LEN - MOST_KEPT);
+        self.word(self.outgoing.is_full).store(0, SeqCst);
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        self.bytes(self.outgoing.start + offset, bytes.len()).copy_from(bytes);
+    }
+
+    fn read(&self, into: &mut [u8]) {
+        self.bytes(self.outgoing.start, into.len()).copy_to(into);
     }
 }

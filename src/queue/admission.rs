@@ -58,6 +58,17 @@ impl Allowance {
         }
         covered
     }
+
+    /// Covers as many as it can of `most` jobs with these terms, as one row. A job with a deadline needs its own.
+    pub(super) fn spend_on_row(&mut self, terms: &Terms, most: usize) -> u32 {
+        if !self.spend(terms) {
+            return 0;
+        }
+        let most = if terms.deadline == Time::NEVER { most.min(u32::MAX as usize) } else { 1 };
+        let more = (most - 1).min(self.jobs).min(self.bytes.checked_div(terms.weight).unwrap_or(usize::MAX));
+        (self.jobs, self.bytes) = (self.jobs - more, self.bytes - more * terms.weight);
+        more as u32 + 1
+    }
 }
 
 /// A job at the door.
@@ -114,11 +125,11 @@ impl<T: Clone> Queue<T> {
         Ok(())
     }
 
-    /// For a job that an allowance has covered.
+    /// For a row of jobs that an allowance has covered.
     #[inline(always)]
-    pub(super) fn accept_plain(&mut self, entry: Entry<T>) {
+    pub(super) fn accept_plain(&mut self, entry: Entry<T>, count: u32) {
         self.add_timeout(&entry.terms);
-        self.lanes.shared.ready.push_newest(entry);
+        self.lanes.shared.ready.push_newest(entry, count);
     }
 
     pub(super) fn accept_noted(&mut self, entry: Entry<T>) {
@@ -314,7 +325,7 @@ impl<T: Clone> Queue<T> {
     }
 
     pub(super) fn promote_waiters(&mut self) {
-        while let Some(&terms) = self.waiters.front()
+        while let Some(terms) = self.waiters.front()
             && self.fits(&Newcomer { terms, needs: self.needs_of(terms.ticket), is_held: self.is_held(terms.ticket) })
             && let Some(entry) = self.waiters.pop()
         {

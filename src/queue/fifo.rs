@@ -33,9 +33,42 @@ pub(crate) struct Entry<T> {
 /// A buffer no larger than this is kept for the next burst.
 pub(super) const KEPT_CAPACITY: usize = 4096;
 
+/// `count` jobs of one task that differ only in their numbers, which count up. The terms are spread out so
+/// that the count fits beside the priority.
+struct Row<T> {
+    number: u64,
+    priority: i32,
+    count: u32,
+    weight: usize,
+    submitted: Time,
+    deadline: Time,
+    /// `None` is a hole.
+    task: Option<T>,
+}
+
+impl<T> Row<T> {
+    #[inline(always)]
+    fn new(Entry { terms, task }: Entry<T>, count: u32) -> Self {
+        let Terms { ticket: Ticket { number, priority }, weight, submitted, deadline } = terms;
+        Row { number, priority, count, weight, submitted, deadline, task: Some(task) }
+    }
+
+    #[inline(always)]
+    fn terms_of(&self, number: u64) -> Terms {
+        let Row { priority, weight, submitted, deadline, .. } = *self;
+        Terms { ticket: Ticket { number, priority }, weight, submitted, deadline }
+    }
+
+    #[inline(always)]
+    fn last_number(&self) -> u64 {
+        self.number + u64::from(self.count) - 1
+    }
+}
+
 pub(super) struct Fifo<T> {
     /// Sorted by ticket number. A removed job leaves a hole, though never at either end.
-    slots: VecDeque<(Terms, Option<T>)>,
+    rows: VecDeque<Row<T>>,
+    holes: usize,
     /// Jobs that were pushed after younger ones, such as retries. They keep their turn.
     latecomers: BTreeMap<u64, Entry<T>>,
     len: usize,
@@ -45,11 +78,11 @@ pub(super) struct Fifo<T> {
 
 impl<T> Default for Fifo<T> {
     fn default() -> Self {
-        Fifo { slots: VecDeque::new(), latecomers: BTreeMap::new(), len: 0, weight: 0 }
+        Fifo { rows: VecDeque::new(), holes: 0, latecomers: BTreeMap::new(), len: 0, weight: 0 }
     }
 }
 
-impl<T> Fifo<T> {
+impl<T: Clone> Fifo<T> {
     pub(super) fn len(&self) -> usize {
         self.len
     }
@@ -62,28 +95,40 @@ impl<T> Fifo<T> {
         self.weight
     }
 
-    pub(super) fn front(&self) -> Option<&Terms> {
-        let late = self.latecomers.values().next().map(|entry| &entry.terms);
-        self.slots.front().map(|(terms, _)| terms).into_iter().chain(late).min_by_key(|terms| terms.ticket.number)
+    pub(super) fn front(&self) -> Option<Terms> {
+        let late = self.latecomers.values().next().map(|entry| entry.terms);
+        self.rows
+            .front()
+            .map(|row| row.terms_of(row.number))
+            .into_iter()
+            .chain(late)
+            .min_by_key(|terms| terms.ticket.number)
     }
 
-    pub(super) fn back(&self) -> Option<&Terms> {
-        let late = self.latecomers.values().next_back().map(|entry| &entry.terms);
-        self.slots.back().map(|(terms, _)| terms).into_iter().chain(late).max_by_key(|terms| terms.ticket.number)
+    pub(super) fn back(&self) -> Option<Terms> {
+        let late = self.latecomers.values().next_back().map(|entry| entry.terms);
+        let last = self.rows.back().map(|row| row.terms_of(row.last_number()));
+        last.into_iter().chain(late).max_by_key(|terms| terms.ticket.number)
     }
 
     /// A job about `places` behind the front.
     #[inline]
     pub(super) fn peek(&self, places: usize) -> Option<&T> {
-        self.slots.get(places)?.1.as_ref()
+        self.rows.get(places)?.task.as_ref()
     }
 
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry<T>) {
-        self.len += 1;
-        self.weight += entry.terms.weight as u128;
-        if self.slots.back().is_none_or(|(last, _)| last.ticket.number < entry.terms.ticket.number) {
-            self.slots.push_back((entry.terms, Some(entry.task)));
+        self.push_row(entry, 1);
+    }
+
+    /// More than one job must be younger than any that is here.
+    #[inline(always)]
+    pub(super) fn push_row(&mut self, entry: Entry<T>, count: u32) {
+        self.len += count as usize;
+        self.weight += entry.terms.weight as u128 * u128::from(count);
+        if self.rows.back().is_none_or(|last| last.number < entry.terms.ticket.number) {
+            self.rows.push_back(Row::new(entry, count));
         } else {
             self.latecomers.insert(entry.terms.ticket.number, entry);
         }
@@ -91,19 +136,36 @@ impl<T> Fifo<T> {
 
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Entry<T>> {
-        if self.latecomers.is_empty() { self.remove_at(0) } else { self.remove(self.front()?.ticket) }
+        if self.latecomers.is_empty() {
+            self.remove_at(0, self.rows.front()?.number)
+        } else {
+            self.remove(self.front()?.ticket)
+        }
     }
 
     pub(super) fn remove(&mut self, ticket: Ticket) -> Option<Entry<T>> {
         if let Some(entry) = self.latecomers.remove(&ticket.number) {
-            self.count_out(&entry);
+            self.count_out(entry.terms.weight, 1);
             return Some(entry);
         }
-        self.remove_at(self.index_of(ticket)?)
+        self.remove_at(self.index_of(ticket)?, ticket.number)
+    }
+
+    /// How many jobs are in the front row, if it starts with this one.
+    pub(super) fn row_len_from(&self, ticket: Ticket) -> u32 {
+        self.rows.front().filter(|row| row.number == ticket.number).map_or(0, |row| row.count)
+    }
+
+    /// Drops the first jobs of the front row, which must have more.
+    pub(super) fn skip(&mut self, count: u32) {
+        let row = &mut self.rows[0];
+        (row.number, row.count) = (row.number + u64::from(count), row.count - count);
+        self.count_out(self.rows[0].weight, count);
     }
 
     fn index_of(&self, ticket: Ticket) -> Option<usize> {
-        self.slots.binary_search_by_key(&ticket.number, |(terms, _)| terms.ticket.number).ok()
+        let index = self.rows.partition_point(|row| row.last_number() < ticket.number);
+        self.rows.get(index).is_some_and(|row| row.number <= ticket.number).then_some(index)
     }
 
     pub(super) fn find(&self, ticket: Ticket) -> Option<&T> {
@@ -111,42 +173,73 @@ impl<T> Fifo<T> {
         late.or_else(|| self.peek(self.index_of(ticket)?))
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (&Terms, &T)> {
-        let late = self.latecomers.values().map(|entry| (&entry.terms, &entry.task));
-        late.chain(self.slots.iter().filter_map(|(terms, task)| Some((terms, task.as_ref()?))))
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Terms, &T)> {
+        let late = self.latecomers.values().map(|entry| (entry.terms, &entry.task));
+        late.chain(self.rows.iter().flat_map(|row| {
+            (row.number..=row.last_number()).filter_map(|number| Some((row.terms_of(number), row.task.as_ref()?)))
+        }))
     }
 
     #[inline(always)]
-    fn count_out(&mut self, entry: &Entry<T>) {
-        self.len -= 1;
-        self.weight -= entry.terms.weight as u128;
+    fn count_out(&mut self, weight: usize, count: u32) {
+        self.len -= count as usize;
+        self.weight -= weight as u128 * u128::from(count);
     }
 
     #[inline(always)]
-    fn remove_at(&mut self, index: usize) -> Option<Entry<T>> {
-        let (terms, task) = self.slots.get_mut(index)?;
-        let entry = Entry { task: task.take()?, terms: *terms };
-        self.count_out(&entry);
-        while self.slots.front().is_some_and(|(_, task)| task.is_none()) {
-            self.slots.pop_front();
+    fn remove_at(&mut self, index: usize, number: u64) -> Option<Entry<T>> {
+        let row = self.rows.get_mut(index)?;
+        let terms = row.terms_of(number);
+        let task = if row.count > 1 {
+            self.split_row(index, number)
+        } else {
+            let task = row.task.take()?;
+            self.close_hole(index);
+            task
+        };
+        self.count_out(terms.weight, 1);
+        Some(Entry { terms, task })
+    }
+
+    /// Takes one of several jobs out of a row.
+    fn split_row(&mut self, index: usize, number: u64) -> T {
+        let row = &mut self.rows[index];
+        let task = row.task.clone().expect("only a row of one job becomes a hole");
+        let (before, after) = ((number - row.number) as u32, (row.last_number() - number) as u32);
+        if before == 0 {
+            (row.number, row.count) = (number + 1, after);
+        } else {
+            row.count = before;
+            if after > 0 {
+                let rest = Row::new(Entry { terms: row.terms_of(number + 1), task: task.clone() }, after);
+                self.rows.insert(index + 1, rest);
+            }
         }
-        if self.slots.len() > self.len - self.latecomers.len() {
+        task
+    }
+
+    #[inline(always)]
+    fn close_hole(&mut self, index: usize) {
+        if index == 0 && self.holes == 0 {
+            self.rows.pop_front();
+        } else {
+            self.holes += 1;
             self.close_holes();
         }
-        if self.slots.capacity() > KEPT_CAPACITY && self.slots.len() < self.slots.capacity() / 8 {
-            self.slots.shrink_to(KEPT_CAPACITY.max(self.slots.len() * 2));
+        if self.rows.capacity() > KEPT_CAPACITY && self.rows.len() < self.rows.capacity() / 8 {
+            self.rows.shrink_to(KEPT_CAPACITY.max(self.rows.len() * 2));
         }
-        Some(entry)
     }
 
-    #[cold]
     fn close_holes(&mut self) {
-        while self.slots.back().is_some_and(|(_, task)| task.is_none()) {
-            self.slots.pop_back();
+        let is_hole = |row: &mut Row<T>| row.task.is_none();
+        while self.rows.pop_front_if(is_hole).or_else(|| self.rows.pop_back_if(is_hole)).is_some() {
+            self.holes -= 1;
         }
-        // Only once holes outnumber jobs, so that each removal pays for a constant share.
-        if self.slots.len() > 2 * self.len {
-            self.slots.retain(|(_, task)| task.is_some());
+        // Only once they are most of the rows, so that each removal pays for a constant share.
+        if 2 * self.holes > self.rows.len() {
+            self.rows.retain(|row| row.task.is_some());
+            self.holes = 0;
         }
     }
 }

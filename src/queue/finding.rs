@@ -30,7 +30,7 @@ impl<T: Clone> Queue<T> {
     pub(crate) fn each_waiting(&self) -> impl Iterator<Item = Waiting<'_, T>> {
         let in_lanes = self.lanes.iter().flat_map(|lane| lane.ready.iter().chain(lane.held.iter()));
         let all = in_lanes.map(|job| (job, false)).chain(self.waiters.iter().map(|job| (job, true)));
-        all.map(|((&terms, task), lacks_room)| Waiting {
+        all.map(|((terms, task), lacks_room)| Waiting {
             task,
             terms,
             needs: self.needs_of(terms.ticket),

@@ -27,7 +27,7 @@ pub(super) struct Lane<T> {
     turn: u64,
 }
 
-impl<T> Lane<T> {
+impl<T: Clone> Lane<T> {
     fn new(aging_step_nanos: Option<u64>, turn: u64) -> Self {
         Lane { ready: Levels::new(aging_step_nanos), held: Levels::new(None), turn }
     }
@@ -91,7 +91,7 @@ pub(super) struct Lanes<T> {
     aging_step_nanos: Option<u64>,
 }
 
-impl<T> Lanes<T> {
+impl<T: Clone> Lanes<T> {
     pub(super) fn new(aging_step_nanos: Option<u64>) -> Self {
         Lanes {
             shared: Lane::new(aging_step_nanos, 0),

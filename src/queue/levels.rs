@@ -51,7 +51,7 @@ pub(super) struct Levels<T> {
     weight: u128,
 }
 
-impl<T> Levels<T> {
+impl<T: Clone> Levels<T> {
     pub(super) fn new(aging_step_nanos: Option<u64>) -> Self {
         let orders = [Some(Order::ByAge), aging_step_nanos.map(Order::Aged)];
         let indexes = orders.map(|order| Some(Index { order: order?, priorities: BTreeMap::new() }));
@@ -70,20 +70,20 @@ impl<T> Levels<T> {
         self.weight
     }
 
-    /// For a job that is younger than any that has been here.
+    /// For `count` jobs that are younger than any that has been here, and differ only in their numbers.
     #[inline(always)]
-    pub(super) fn push_newest(&mut self, entry: Entry<T>) {
-        self.len += 1;
-        self.weight += entry.terms.weight as u128;
+    pub(super) fn push_newest(&mut self, entry: Entry<T>, count: u32) {
+        self.len += count as usize;
+        self.weight += entry.terms.weight as u128 * u128::from(count);
         match self.levels.get_mut(&entry.terms.ticket.priority) {
-            Some(level) => level.jobs.push(entry),
-            None => self.add_level(&entry.terms).push(entry),
+            Some(level) => level.jobs.push_row(entry, count),
+            None => self.add_level(&entry.terms).push_row(entry, count),
         }
     }
 
     pub(super) fn push(&mut self, entry: Entry<T>) {
         let terms = entry.terms;
-        self.push_newest(entry);
+        self.push_newest(entry, 1);
         let level = self.levels.get_mut(&terms.ticket.priority).expect("the job has just been pushed");
         for (index, key) in self.indexes.iter_mut().flatten().zip(&mut level.indexed_as) {
             index.rekey(key, index.order.rank(&terms).min(*key));
@@ -117,7 +117,7 @@ impl<T> Levels<T> {
         if self.indexes[AGED].is_some() {
             return self.first_in(AGED);
         }
-        let terms = *self.levels.last_key_value()?.1.jobs.front()?;
+        let terms = self.levels.last_key_value()?.1.jobs.front()?;
         Some((self.rank_of(&terms), terms))
     }
 
@@ -132,7 +132,7 @@ impl<T> Levels<T> {
     }
 
     /// From the highest priority down.
-    pub(super) fn iter(&self) -> impl Iterator<Item = (&Terms, &T)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Terms, &T)> {
         self.levels.values().rev().flat_map(|level| level.jobs.iter())
     }
 
@@ -162,6 +162,21 @@ impl<T> Levels<T> {
         Some(entry)
     }
 
+    /// How many jobs in a row run next, if this one does.
+    pub(super) fn row_len_from(&mut self, ticket: Ticket) -> u32 {
+        let is_next = self.first().is_some_and(|(_, first)| first.ticket == ticket);
+        if is_next { self.levels[&ticket.priority].jobs.row_len_from(ticket) } else { 0 }
+    }
+
+    /// Drops the first jobs of such a row, which must have more.
+    pub(super) fn skip(&mut self, priority: i32, count: u32) {
+        let jobs = &mut self.levels.get_mut(&priority).expect("the row is still there").jobs;
+        self.weight -= jobs.weight();
+        jobs.skip(count);
+        self.len -= count as usize;
+        self.weight += jobs.weight();
+    }
+
     /// A job that is likely to run soon, about `places` after the next.
     #[inline]
     pub(super) fn peek(&self, places: usize) -> Option<&T> {
@@ -170,7 +185,7 @@ impl<T> Levels<T> {
 
     /// The newest job of the lowest priority.
     pub(super) fn last(&self) -> Option<Terms> {
-        self.levels.first_key_value()?.1.jobs.back().copied()
+        self.levels.first_key_value()?.1.jobs.back()
     }
 
     /// The job that has waited longest.
@@ -182,7 +197,7 @@ impl<T> Levels<T> {
         let index = self.indexes[which].as_mut()?;
         loop {
             let level = self.levels.get_mut(index.priorities.first_key_value()?.1)?;
-            let front = *level.jobs.front()?;
+            let front = level.jobs.front()?;
             let rank = index.order.rank(&front);
             if rank == level.indexed_as[which] {
                 return Some((rank, front));

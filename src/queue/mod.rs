@@ -26,6 +26,7 @@ mod rule_tests;
 mod seat;
 mod shared;
 mod staffing;
+mod stint;
 mod stopping;
 mod tally;
 mod throttle;
@@ -50,10 +51,11 @@ pub(crate) use self::holds::Needs;
 use self::holds::Note;
 use self::lanes::Lanes;
 pub(crate) use self::lanes::Owner;
+pub(crate) use self::pace::BRISK_JOB_NANOS;
 use self::pace::Pace;
 use self::pending::Pending;
 pub(crate) use self::seat::{Duty, Run, Seat};
-pub(crate) use self::shared::{Accepted, SharedQueue};
+pub(crate) use self::shared::{Accepted, Offer, SharedQueue};
 use self::staffing::Staffing;
 pub(crate) use self::stopping::{Interruption, Phase};
 pub(crate) use self::tally::{ByCode, Runs, Tally};
@@ -120,6 +122,8 @@ pub(crate) struct Queue<T> {
     waits: Waits,
     throttle: Throttle,
     shedding: Shedding,
+    /// The seat that is on a stint.
+    stint: Option<usize>,
     staffing: Staffing,
     watch: Watch,
     tally: Tally,
@@ -152,6 +156,7 @@ impl<T: Clone> Queue<T> {
             waits: Waits::default(),
             throttle: Throttle::new(settings.rate_limit.as_ref().map(Rate::new), limiter),
             shedding: Shedding::default(),
+            stint: None,
             staffing: Staffing::new(settings),
             watch: Watch::new(settings.initial_workers()),
             tally: Tally::default(),
@@ -227,7 +232,7 @@ impl<T: Clone> Queue<T> {
 
     pub(crate) fn oldest_submission(&mut self) -> Option<Time> {
         let in_lanes = self.lanes.owners().into_iter().filter_map(|owner| self.lanes.edit(owner, |lane| lane.oldest()));
-        in_lanes.chain(self.waiters.front().copied()).map(|terms| terms.submitted).min()
+        in_lanes.chain(self.waiters.front()).map(|terms| terms.submitted).min()
     }
 
     pub(crate) fn phase(&self) -> Phase {

@@ -1,6 +1,7 @@
 //! The shared queue, intake and all, against a naive model on a virtual clock.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
 use proptest::prelude::*;
@@ -39,12 +40,16 @@ enum Step {
         weight: usize,
         timeout: Option<u64>,
         can_wait: bool,
+        /// More than one is a group.
+        count: usize,
     },
     /// The worker makes its next move, if it is awake.
     Work {
         seat: usize,
         take_next: bool,
     },
+    /// The worker goes on to its group's next job without the lock, if it may.
+    Stint(usize),
     Cancel(prop::sample::Index),
     Pass(u64),
     Inspect,
@@ -52,11 +57,14 @@ enum Step {
 
 fn step() -> impl Strategy<Value = Step> {
     let priority = prop_oneof![3 => Just(0), 2 => -2..3];
-    let submit = (priority, 0..12usize, prop::option::weighted(0.2, 0..50_000u64), any::<bool>())
-        .prop_map(|(priority, weight, timeout, can_wait)| Step::Submit { priority, weight, timeout, can_wait });
+    let count = prop_oneof![6 => Just(1), 1 => 2..14usize];
+    let submit = (priority, 0..12usize, prop::option::weighted(0.2, 0..50_000u64), any::<bool>(), count).prop_map(
+        |(priority, weight, timeout, can_wait, count)| Step::Submit { priority, weight, timeout, can_wait, count },
+    );
     prop_oneof![
         8 => submit,
         14 => (0..WORKERS, any::<bool>()).prop_map(|(seat, take_next)| Step::Work { seat, take_next }),
+        14 => (0..WORKERS).prop_map(Step::Stint),
         1 => any::<prop::sample::Index>().prop_map(Step::Cancel),
         1 => prop_oneof![9 => 0..2_000u64, 1 => 0..400_000u64].prop_map(Step::Pass),
         1 => Just(Step::Inspect),
@@ -179,6 +187,10 @@ struct Simulation {
     /// When the Scheduler would next look.
     timer: Time,
     tickets: Vec<Ticket>,
+    /// The numbers of each job's group. Its task is the first of them.
+    groups: Vec<Range<u64>>,
+    /// The last number that each worker's stint may reach.
+    stints: [Option<u64>; WORKERS],
     failed: Vec<(u64, Error)>,
 }
 
@@ -192,7 +204,17 @@ impl Simulation {
         let model =
             Model { bounds, aging_step, ready: vec![], waiters: vec![], running: [None; WORKERS], failed: vec![] };
         let workers = std::array::from_fn(|_| (Next::Retry, Time(0)));
-        Simulation { queue, model, now: Time(0), workers, timer: Time::NEVER, tickets: vec![], failed: vec![] }
+        Simulation {
+            queue,
+            model,
+            now: Time(0),
+            workers,
+            timer: Time::NEVER,
+            tickets: vec![],
+            groups: vec![],
+            stints: [None; WORKERS],
+            failed: vec![],
+        }
     }
 
     fn apply<R>(&mut self, (value, effects): (R, Vec<Effect<Arc<u64>>>)) -> R {
@@ -202,8 +224,8 @@ impl Simulation {
                     assert_eq!(self.workers[seat].0, Next::Park, "only sleepers are woken");
                     self.workers[seat].0 = Next::Retry;
                 }
-                Effect::Fail(job, Error::Evicted { .. }) => self.failed.push((*job.task, EVICTED)),
-                Effect::Fail(job, error) | Effect::Interrupt(job, error) => self.failed.push((*job.task, error)),
+                Effect::Fail(job, Error::Evicted { .. }) => self.failed.push((job.number, EVICTED)),
+                Effect::Fail(job, error) | Effect::Interrupt(job, error) => self.failed.push((job.number, error)),
                 Effect::Announce(_) => {}
                 Effect::ResetTimer => self.timer = self.now,
                 other => panic!("unexpected {other:?}"),
@@ -212,18 +234,34 @@ impl Simulation {
         value
     }
 
-    fn submit(&mut self, priority: i32, weight: usize, timeout: Option<u64>, can_wait: bool) {
-        let ticket = Ticket { number: self.tickets.len() as u64, priority };
-        let deadline = timeout.map_or(Time::NEVER, |timeout| Time(self.now.0 + timeout));
-        let terms = Terms { ticket, weight, submitted: self.now, deadline };
-        self.tickets.push(ticket);
-        let offered = self.queue.offer(
-            Entry { terms, task: Arc::new(ticket.number) },
-            None,
-            Route { can_wait, ..Route::default() },
-        );
-        let verdict = self.apply(offered).map(|accepted| assert_eq!(accepted.ticket, ticket));
-        assert_eq!(verdict.map_err(|error| error.code()), self.model.submit(terms, can_wait));
+    fn submit(&mut self, priority: i32, weight: usize, timeout: Option<u64>, can_wait: bool, count: usize) {
+        let (first, route) = (self.tickets.len() as u64, Route { can_wait, ..Route::default() });
+        let (submitted, deadline) = (self.now, timeout.map_or(Time::NEVER, |timeout| Time(self.now.0 + timeout)));
+        let terms = |number| Terms { ticket: Ticket { number, priority }, weight, submitted, deadline };
+        let (entry, mut verdicts) = (Entry { terms: terms(first), task: Arc::new(first) }, vec![Ok(()); count]);
+        if count == 1 {
+            let verdict = self.apply(self.queue.offer(entry, None, route));
+            verdicts[0] = verdict.map(|accepted| assert_eq!(accepted.ticket, terms(first).ticket));
+        } else {
+            let on_verdict = |ticket: Ticket, verdict| verdicts[(ticket.number - first) as usize] = verdict;
+            self.apply(self.queue.offer_all(|_| [Offer { entry, needs: None, count }], route, on_verdict));
+        }
+        for (number, verdict) in (first..).zip(verdicts) {
+            self.tickets.push(terms(number).ticket);
+            self.groups.push(first..first + count as u64);
+            assert_eq!(verdict.map_err(|error| error.code()), self.model.submit(terms(number), can_wait));
+        }
+    }
+
+    fn stint(&mut self, seat: usize) {
+        let (Next::Run(Numbered { number, .. }), _) = &mut self.workers[seat] else { return };
+        let followers = (self.groups[*number as usize].end - *number - 1) as usize;
+        let last = *self.stints[seat].get_or_insert_with(|| *number + self.queue.begin_stint(seat, *number, followers));
+        if *number < last && self.queue.advance_stint(*number) {
+            *number += 1;
+            assert_eq!(self.model.running[seat].unwrap().1, None, "an interrupted job succeeded");
+            assert_eq!(self.model.start(seat, self.now).ticket.number, *number);
+        }
     }
 
     fn work(&mut self, seat: usize, take_next: bool) {
@@ -255,17 +293,20 @@ impl Simulation {
         }
         if let Next::Run(job) = &next {
             let expected = self.model.start(seat, now);
-            assert_eq!(*job.task, expected.ticket.number);
+            assert_eq!((job.number, *job.task), (expected.ticket.number, self.groups[job.number as usize].start));
             assert!(now < expected.deadline, "an expired job started");
         }
-        self.workers[seat] = (next, now);
+        (self.workers[seat], self.stints[seat]) = ((next, now), None);
         self.apply(((), effects));
     }
 
     fn step(&mut self, step: Step) {
         let now = self.now;
         match step {
-            Step::Submit { priority, weight, timeout, can_wait } => self.submit(priority, weight, timeout, can_wait),
+            Step::Submit { priority, weight, timeout, can_wait, count } => {
+                self.submit(priority, weight, timeout, can_wait, count)
+            }
+            Step::Stint(seat) => self.stint(seat),
             Step::Work { seat, take_next } => self.work(seat, take_next),
             Step::Cancel(_) if self.tickets.is_empty() => {}
             Step::Cancel(index) => {
@@ -317,15 +358,6 @@ impl Simulation {
         }
     }
 
-    /// Makes jobs brisk, so that one worker leads.
-    fn warm_up(&mut self) {
-        for _ in 0..1100 {
-            self.step(Step::Submit { priority: 0, weight: 0, timeout: None, can_wait: false });
-            (0..2 * WORKERS).for_each(|turn| self.step(Step::Work { seat: turn % WORKERS, take_next: true }));
-        }
-        assert!(self.apply(self.queue.update(|queue| queue.pace.lead().is_some())));
-    }
-
     /// With nothing but the workers' own moves, every job ends and every worker falls asleep.
     fn run_dry(&mut self) {
         for turn in 0..600 {
@@ -349,7 +381,7 @@ proptest! {
         crate::sync::alone(move || {
             let mut simulation = Simulation::new(bounds, aging_step);
             if brisk {
-                simulation.warm_up();
+                simulation.apply(simulation.queue.update(|queue| queue.make_brisk()));
             }
             steps.iter().for_each(|&step| simulation.step(step));
             simulation.run_dry();

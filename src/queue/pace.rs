@@ -7,7 +7,7 @@
 use crate::clock::Time;
 
 /// The mean run time below which one worker is the fastest.
-const BRISK_JOB_NANOS: u64 = 1_000;
+pub(crate) const BRISK_JOB_NANOS: u64 = 1_000;
 /// A short job looks long when its thread is descheduled, so no one job ends briskness.
 const MOST_EXCESS_FROM_ONE_JOB_NANOS: u64 = 400_000;
 const TOLERATED_EXCESS_NANOS: u64 = 500_000;

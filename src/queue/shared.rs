@@ -2,12 +2,14 @@
 //!
 //! Submitters and workers would fight over one lock, so each side has its own. Submitters
 //! append to the *intake* as long as the queue's [`Allowance`] covers their job. Workers take
-//! from the queue as long as it has jobs, and the intake has none that may outrank them. Everything else goes through [`SharedQueue::update`],
-//! which holds both locks and first moves the intake into the queue: to it, there is no intake.
+//! from the queue as long as it has jobs, and the intake has none that may outrank them.
+//! Everything else goes through [`SharedQueue::update`], which holds both locks and first moves
+//! the intake into the queue: to it, there is no intake.
 //!
 //! No wake-up is lost, because an allowance is given only while some worker is searching or
 //! there is none to wake, and only an `update` can end either of those.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
@@ -19,11 +21,13 @@ use crate::Error;
 use crate::clock::Time;
 use crate::error::Code;
 use crate::prefetch::Spot;
-use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use crate::sync::{BriefLock, Mutex, MutexGuard};
 
 /// So many jobs ahead are fetched into the worker's cache.
 const PREFETCHED_JOBS: usize = 4;
+
+const NO_STINT: u64 = Ticket::NONE.number;
 
 /// A value, with effects that must be carried out once no lock is held.
 pub(crate) type WithEffects<R, T> = (R, Effects<T>);
@@ -34,6 +38,20 @@ pub(crate) struct Accepted {
     pub(crate) ticket: Ticket,
     /// The outcome is likely to come sooner than the caller's thread could go to sleep.
     pub(crate) is_imminent: bool,
+}
+
+impl From<Ticket> for Accepted {
+    fn from(ticket: Ticket) -> Self {
+        Accepted { ticket, is_imminent: false }
+    }
+}
+
+/// `count` jobs of one task, with the same terms.
+pub(crate) struct Offer<'a, T: ?Sized> {
+    pub(crate) entry: Entry<Arc<T>>,
+    /// `None` for a plain job.
+    pub(crate) needs: Option<&'a Needs>,
+    pub(crate) count: usize,
 }
 
 struct Intake<T: ?Sized> {
@@ -62,6 +80,8 @@ pub(crate) struct SharedQueue<T: ?Sized> {
     has_jobs: CachePadded<AtomicBool>,
     /// The intake has a job that may outrank some in the queue, so no worker may go on without it.
     has_urgent_arrival: CachePadded<AtomicBool>,
+    /// The number of the job that a stint has got to, or `NO_STINT`.
+    cursor: CachePadded<AtomicU64>,
     first_number: u64,
 }
 
@@ -78,8 +98,39 @@ impl<T: ?Sized> SharedQueue<T> {
             intake: BriefLock::new(intake).into(),
             has_jobs: AtomicBool::new(false).into(),
             has_urgent_arrival: AtomicBool::new(false).into(),
+            cursor: AtomicU64::new(NO_STINT).into(),
             first_number,
         }
+    }
+
+    #[inline(always)]
+    fn lock(&self) -> MutexGuard<'_, Queue<Arc<T>>> {
+        let mut queue = self.queue.lock();
+        if queue.stint.is_some() {
+            queue.end_stint(self.cursor.swap(NO_STINT, Relaxed));
+        }
+        queue
+    }
+
+    /// See [`Queue::begin_stint`]. `number` is that of the job in `seat`.
+    pub(crate) fn begin_stint(&self, seat: usize, number: u64, most: usize) -> u64 {
+        let mut queue = self.lock();
+        let len = queue.begin_stint(seat, most);
+        if len > 0 {
+            self.cursor.store(number, Relaxed);
+        }
+        len
+    }
+
+    /// Ends the job with this number and starts the next, unless the stint is over.
+    #[inline(always)]
+    pub(crate) fn advance_stint(&self, number: u64) -> bool {
+        !self.has_urgent_arrival.load(Relaxed)
+            && self.cursor.compare_exchange(number, number + 1, Relaxed, Relaxed).is_ok()
+    }
+
+    pub(crate) fn record_stint(&self, seat: usize, runs: &[Range<Time>]) {
+        self.lock().record_stint(seat, runs);
     }
 
     /// Accepts a plain job if the allowance covers it, and otherwise gives its task back.
@@ -125,28 +176,45 @@ impl<T: ?Sized> SharedQueue<T> {
         }
         drop(intake);
         let mut verdict = None;
-        let ((), effects) = self.offer_all([(entry, needs)], route, |given| verdict = Some(given));
+        let ((), effects) = self.offer_all(
+            |_| [Offer { entry, needs, count: 1 }],
+            route,
+            |ticket, given| verdict = Some(given.map(|()| ticket.into())),
+        );
         (verdict.expect("each entry gets a verdict"), effects)
     }
 
-    /// Offers each entry in turn, under one lock and with one sweep of wakes at the end.
+    /// Makes each offer in turn, under one lock and with one sweep of wakes at the end. `offers` is told the
+    /// first ticket's number. Jobs of one offer that are accepted together get one verdict.
     #[inline(never)]
-    pub(crate) fn offer_all<'a>(
+    pub(crate) fn offer_all<'a, I: IntoIterator<Item = Offer<'a, T>>>(
         &self,
-        entries: impl IntoIterator<Item = (Entry<Arc<T>>, Option<&'a Needs>)>,
+        offers: impl FnOnce(u64) -> I,
         route: Route,
-        mut on_verdict: impl FnMut(Result<Accepted, Error>),
+        mut on_verdict: impl FnMut(Ticket, Result<(), Error>),
     ) -> WithEffects<(), T> {
-        self.update_locked(self.queue.lock(), |queue, intake| {
-            let (mut entries, mut room) = (entries.into_iter().peekable(), Allowance::default());
-            while let Some((mut entry, needs)) = entries.next() {
-                let accepted = Accepted { ticket: intake.issue_ticket(&mut entry.terms), is_imminent: false };
-                if needs.is_none() && room.spend(&entry.terms) {
-                    queue.accept_plain(entry);
-                    on_verdict(Ok(accepted));
-                } else {
-                    on_verdict(queue.offer(entry, needs.copied().unwrap_or_default(), route).map(|()| accepted));
-                    room = entries.peek().map_or_else(Allowance::default, |_| queue.room());
+        self.update_locked(self.lock(), |queue, intake| {
+            let (first_number, mut room) = (intake.next_number, None);
+            for Offer { entry: Entry { mut terms, task }, needs, mut count } in offers(first_number) {
+                while count > 0 {
+                    let ticket = intake.issue_ticket(&mut terms);
+                    let entry = Entry { terms, task: task.clone() };
+                    // Working out the room does not pay for a single job.
+                    let row = match needs {
+                        None if ticket.number > first_number => {
+                            room.get_or_insert_with(|| queue.room()).spend_on_row(&terms, count)
+                        }
+                        _ => 0,
+                    };
+                    if row > 0 {
+                        queue.accept_plain(entry, row);
+                        on_verdict(ticket, Ok(()));
+                        intake.next_number += u64::from(row - 1);
+                    } else {
+                        on_verdict(ticket, queue.offer(entry, needs.copied().unwrap_or_default(), route));
+                        room = None;
+                    }
+                    count -= row.max(1) as usize;
                 }
             }
         })
@@ -154,13 +222,13 @@ impl<T: ?Sized> SharedQueue<T> {
 
     /// Counts a submission that was refused before it reached the queue.
     pub(crate) fn count_refusal(&self, code: Code) {
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock();
         queue.count_refusal(code);
         self.intake.lock().next_number += 1;
     }
 
     pub(crate) fn take(&self, seat: usize, now: Time, look: Look, effects: &mut Effects<T>) -> Next<Arc<T>> {
-        self.take_locked(self.queue.lock(), seat, now, look, effects)
+        self.take_locked(self.lock(), seat, now, look, effects)
     }
 
     /// Ends a run. Given `next`, and if the run's result is the job's outcome, also takes the
@@ -176,7 +244,7 @@ impl<T: ?Sized> SharedQueue<T> {
         effects: &mut Effects<T>,
     ) -> Finished {
         let now = ending.ran.end;
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock();
         let finished = queue.finish(seat, ending);
         let may_leave = queue.crew[seat].is_spent || queue.crew[seat].is_retiring;
         if let Some(next) = next.filter(|_| finished == Finished::AsItRan && !may_leave) {
@@ -215,12 +283,12 @@ impl<T: ?Sized> SharedQueue<T> {
     }
 
     pub(crate) fn update<R>(&self, change: impl FnOnce(&mut Queue<Arc<T>>) -> R) -> WithEffects<R, T> {
-        self.update_locked(self.queue.lock(), |queue, _| change(queue))
+        self.update_locked(self.lock(), |queue, _| change(queue))
     }
 
     /// As `update`, and also passes the number of submissions so far.
     pub(crate) fn inspect<R>(&self, read: impl FnOnce(&mut Queue<Arc<T>>, u64) -> R) -> WithEffects<R, T> {
-        self.update_locked(self.queue.lock(), |queue, intake| read(queue, intake.next_number - self.first_number))
+        self.update_locked(self.lock(), |queue, intake| read(queue, intake.next_number - self.first_number))
     }
 
     #[inline(never)]
@@ -231,7 +299,7 @@ impl<T: ?Sized> SharedQueue<T> {
     ) -> WithEffects<R, T> {
         let mut intake = self.intake.lock();
         if intake.needs.is_empty() {
-            intake.arrivals.drain(..).for_each(|entry| queue.accept_plain(entry));
+            intake.arrivals.drain(..).for_each(|entry| queue.accept_plain(entry, 1));
         } else {
             intake.needs.drain(..).for_each(|(ticket, needs)| queue.note(ticket, needs));
             intake.needs.shrink_to(KEPT_CAPACITY);

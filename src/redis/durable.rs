@@ -90,7 +90,7 @@ impl Enqueue {
         let priority = basics.priority.unwrap_or(engine.settings.default_priority);
         let mut envelope = SubmitEnvelope::new(0, &portable.name, &submit.job);
         envelope.priority = Some(priority);
-        let write = || (portable.write)(envelope, &Directions::durable(options), codec, engine.settings.frames);
+        let write = || (portable.write)(envelope, &Directions::durable(options), codec, engine.settings.frames, None);
         let frame = contain(write).map_err(|panic| bad_frame(format!("writing the job panicked: {panic}")))??;
         let (fingerprint, id) = options
             .keying

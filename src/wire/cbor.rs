@@ -1,7 +1,7 @@
 //! CBOR from outside is scanned before serde sees it, because serde reserves memory on the word
 //! of a declared length.
 
-use std::io::{self, Read, Write};
+use std::io::Read;
 
 use ciborium_ll::{Decoder, Encoder, Header};
 use serde::Serialize;
@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use super::codec::MAX_DEPTH;
 use super::exact::Exact;
 use super::fields::Fields;
+use super::sink::Sink;
 use super::{Limits, bad_frame};
 use crate::Error;
 
@@ -20,31 +21,11 @@ const BREAK: u8 = 0xff;
 /// The tag that only says "CBOR follows".
 const SELF_DESCRIBED: [u8; 3] = [0xd9, 0xd9, 0xf7];
 
-pub(super) fn encode<T: Serialize + ?Sized>(value: &T, out: &mut Vec<u8>) -> Result<(), String> {
-    ciborium::into_writer(value, WithSlack(out)).map_err(|error| match error {
+pub(super) fn encode<T: Serialize + ?Sized>(value: &T, out: &mut Sink<'_>) -> Result<(), String> {
+    ciborium::into_writer(value, out).map_err(|error| match error {
         ciborium::ser::Error::Io(error) => error.to_string(),
         ciborium::ser::Error::Value(message) => message,
     })
-}
-
-/// Leaves room after a long string, or the few bytes that follow would have it copied to a larger buffer.
-struct WithSlack<'a>(&'a mut Vec<u8>);
-
-impl Write for WithSlack<'_> {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_all(bytes).map(|()| bytes.len())
-    }
-
-    #[inline]
-    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.0.reserve(bytes.len() + bytes.len() / 16);
-        self.0.write_all(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::exact::Exact;
+use super::sink::Sink;
 use super::{bad_frame, cbor};
 use crate::Error;
 
@@ -27,7 +28,12 @@ pub enum Codec {
 }
 
 impl Codec {
-    pub(crate) fn encode<T: Serialize + ?Sized>(self, value: &T, out: &mut Vec<u8>) -> Result<(), String> {
+    pub(crate) fn to_vec<T: Serialize + ?Sized>(self, value: &T) -> Result<Vec<u8>, String> {
+        let mut sink = Sink::new(None);
+        self.encode(value, &mut sink).map(|()| sink.into_buffer())
+    }
+
+    pub(super) fn encode<T: Serialize + ?Sized>(self, value: &T, out: &mut Sink<'_>) -> Result<(), String> {
         match self {
             Codec::Cbor => cbor::encode(value, out),
             Codec::Json => serde_json::to_writer(out, value).map_err(|error| error.to_string()),

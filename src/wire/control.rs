@@ -70,6 +70,6 @@ impl Hello {
 
 impl Control {
     pub(crate) fn to_frame(&self, codec: Codec) -> Frame {
-        Frame::write(self, None, codec, Limits::NONE).expect("a control envelope always encodes")
+        Frame::write(self, codec, Limits::NONE, None).expect("a control envelope always encodes")
     }
 }

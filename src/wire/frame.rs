@@ -1,12 +1,14 @@
 //! Envelopes to and from frames.
 
 use std::fmt::{self, Debug};
+use std::io::Write;
 
 use bytes::Bytes;
 use serde::Serialize;
 
 use super::fields::Fields;
 use super::header::{HEADER_LEN, Header, reply_codec};
+use super::sink::{Area, Sink, Sunk};
 use super::{Codec, Control, Envelope, Id, Limits, Payload, Peer, bad_frame};
 use crate::Error;
 
@@ -50,7 +52,7 @@ impl Frame {
     ///
     /// `bad_frame` if the payload cannot be serialized in `codec`, and `too_large` past 4 GiB.
     pub fn encode<P: Serialize>(envelope: &Envelope<P>, codec: Codec) -> Result<Frame, Error> {
-        Frame::write(&envelope.written(), None, codec, Limits::NONE)
+        Frame::write(&envelope.written(), codec, Limits::NONE, None)
     }
 
     /// Encodes an envelope whose payload follows it as it is, in a raw frame.
@@ -68,28 +70,29 @@ impl Frame {
         limits: Limits,
     ) -> Result<Frame, Error> {
         let (written, raw) = envelope.written().detach_payload();
-        Frame::write(&written, raw.map(AsRef::as_ref), codec, limits)
+        let head = Frame::write(&written, codec, limits, None)?;
+        let Some(raw) = raw.map(AsRef::as_ref) else { return Ok(head) };
+        Ok(Frame::new([head.as_bytes(), &Header { codec: None, body_len: raw.len() }.write(limits)?, raw].concat()))
     }
 
+    /// If the frame goes into `area`, this gives the `shared` envelope that says so.
     pub(super) fn write(
         written: &impl Serialize,
-        raw: Option<&[u8]>,
         codec: Codec,
         limits: Limits,
+        area: Option<&dyn Area>,
     ) -> Result<Frame, Error> {
-        let mut bytes = Vec::with_capacity(128);
-        bytes.extend([0; HEADER_LEN]);
+        let mut sink = Sink::new(area);
+        sink.write_all(&[0; HEADER_LEN]).expect("a sink takes any bytes");
         codec
-            .encode(written, &mut bytes)
+            .encode(written, &mut sink)
             .map_err(|cause| bad_frame(format!("the payload cannot be encoded: {cause}")))?;
-        let header = Header { codec: Some(codec), body_len: bytes.len() - HEADER_LEN }.write(limits)?;
-        bytes[..HEADER_LEN].copy_from_slice(&header);
-        if let Some(raw) = raw {
-            bytes.extend(Header { codec: None, body_len: raw.len() }.write(limits)?);
-            bytes.extend_from_slice(raw);
-        }
-        // Spare capacity would escape the ledger's budget.
-        Ok(Frame::new(bytes.into_boxed_slice()))
+        let header = Header { codec: Some(codec), body_len: sink.len() - HEADER_LEN }.write(limits)?;
+        Ok(match sink.finish(&header) {
+            Sunk::InArea(len) => Control::Shared { len }.to_frame(codec),
+            // Spare capacity would escape the ledger's budget.
+            Sunk::Here(bytes) => Frame::new(bytes.into_boxed_slice()),
+        })
     }
 
     /// Decodes the envelope, within the default [`Limits`].

@@ -52,6 +52,7 @@ mod peer;
 mod registry;
 mod reply;
 mod request;
+mod sink;
 pub(crate) mod stored;
 mod stream;
 
@@ -70,6 +71,7 @@ pub use self::registry::JobRegistry;
 pub(crate) use self::registry::{Portable, Registered, kind};
 pub(crate) use self::reply::error_frame;
 pub(crate) use self::request::{Leased, ReplyBy, Request};
+pub(crate) use self::sink::Area;
 pub use self::stream::{FrameCodec, StreamError};
 use crate::Error;
 

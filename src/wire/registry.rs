@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::call::{Admit, Call};
 use super::request::Request;
-use super::{Codec, Directions, Envelope, Frame, Incoming, Limits, Payload, SubmitEnvelope, excerpt};
+use super::{Area, Codec, Directions, Envelope, Frame, Incoming, Limits, Payload, SubmitEnvelope, excerpt};
 use crate::contain::contain;
 use crate::engine::Admitted;
 use crate::error::Outcome;
@@ -53,7 +53,7 @@ impl<J: Job> Portable<J> {
     }
 }
 
-type WriteJob<J> = fn(SubmitEnvelope<&J>, &Directions, Codec, Limits) -> Result<Frame, Error>;
+type WriteJob<J> = fn(SubmitEnvelope<&J>, &Directions, Codec, Limits, Option<&dyn Area>) -> Result<Frame, Error>;
 type WriteError<E> = fn(&Envelope<E>, &E, Codec, Limits) -> Result<Frame, Error>;
 
 pub(crate) struct ErrorCodec<E> {
@@ -144,7 +144,7 @@ impl<S> JobRegistry<S> {
         let write: WriteError<J::Error> = |envelope, error, codec, limits| {
             let mut written = envelope.written();
             written.payload = Some(error);
-            Frame::write(&written, None, codec, limits)
+            Frame::write(&written, codec, limits, None)
         };
         self.add::<J>(name.into(), Some(ErrorCodec { write, read: Payload::decode }))
     }
@@ -154,11 +154,11 @@ impl<S> JobRegistry<S> {
         J: Job<Output: Serialize + DeserializeOwned> + Serialize + DeserializeOwned,
     {
         const { assert!(J::VERSION >= 1, "a job's VERSION starts at 1") };
-        let write: WriteJob<J> = |submit, directions, codec, limits| {
+        let write: WriteJob<J> = |submit, directions, codec, limits, area| {
             let envelope = Envelope::Submit(submit);
             let mut written = envelope.written();
             written.with = Some(directions);
-            Frame::write(&written, None, codec, limits)
+            Frame::write(&written, codec, limits, area)
         };
         let portable = Portable { name: name.clone(), write, read_output: Payload::decode, error };
         self.jobs.by_type.insert(TypeId::of::<J>(), Box::new(portable));

@@ -1,12 +1,13 @@
 //! The frame that answers a request.
 
 use std::fmt::Display;
+use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::peer::{IdInFlight, Restrictions};
 use super::registry::ErrorCodec;
-use super::{Codec, Directions, Envelope, Frame, Id, Limits, cbor, excerpt};
+use super::{Area, Codec, Directions, Envelope, Frame, Id, Limits, cbor, excerpt};
 use crate::clock::{self, Time};
 use crate::contain::{contain, discard};
 use crate::engine::MakeReply;
@@ -23,6 +24,8 @@ pub(super) struct ReplyTo {
     pub(super) restrictions: Option<Restrictions>,
     /// When a worker process started the job.
     pub(super) started: Option<Time>,
+    /// For a long result from a worker process.
+    pub(super) area: Option<Arc<dyn Area>>,
     /// Dropped before the reply is sent, so the peer may use the id again as soon as it has that.
     pub(super) _in_flight: Option<IdInFlight>,
 }
@@ -45,12 +48,13 @@ impl ReplyTo {
                 .unwrap_or_else(|cause| Err(Error::BadOutput { cause }))
                 .map_err(|error| self.failure(&error)),
             Err(error) => {
-                let envelope = Envelope::Error { id: Some(self.id.clone()), failure: self.failure(error) };
+                let failure = self.failure(error);
                 let own = if let Error::Failed(own) = error { error_codec.zip(Some(own)) } else { None };
                 let typed = own.and_then(|(codec, own)| {
+                    let envelope = Envelope::Error { id: Some(self.id.clone()), failure: failure.clone() };
                     contain(|| (codec.write)(&envelope, own, self.codec, self.limits)).ok()?.ok()
                 });
-                typed.ok_or_else(|| self.failure(error))
+                typed.ok_or(failure)
             }
         };
         discard(outcome);
@@ -62,10 +66,9 @@ impl ReplyTo {
     }
 
     pub(super) fn result<T: Serialize>(&self, output: &T) -> Result<Frame, Error> {
-        let mut as_cbor = Vec::new();
-        let raw = (self.raw && cbor::encode(output, &mut as_cbor).is_ok()).then(|| cbor::byte_string(&as_cbor));
+        let as_cbor = self.raw.then(|| Codec::Cbor.to_vec(output).ok()).flatten();
         let id = self.id.clone();
-        let written = match raw.flatten() {
+        let written = match as_cbor.as_deref().and_then(cbor::byte_string) {
             Some(payload) => Frame::write_raw(&Envelope::Result { id, payload }, self.codec, self.limits),
             None => {
                 let envelope = Envelope::Result { id, payload: output };
@@ -73,7 +76,7 @@ impl ReplyTo {
                     |started| Directions { run_ns: Some(clock::now().nanos_since(started)), ..Directions::default() };
                 let (mut written, with) = (envelope.written(), self.started.map(timed));
                 written.with = with.as_ref();
-                Frame::write(&written, None, self.codec, self.limits)
+                Frame::write(&written, self.codec, self.limits, self.area.as_deref())
             }
         };
         let within_budget = |frame: Frame| {

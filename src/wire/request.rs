@@ -9,7 +9,9 @@ use tokio::sync::oneshot;
 
 use super::peer::IdInFlight;
 use super::reply::{ReplyTo, error_frame};
-use super::{Codec, Directions, Envelope, Frame, Id, Incoming, Payload, Peer, Rejection, SubmitEnvelope, bad_frame};
+use super::{
+    Area, Codec, Directions, Envelope, Frame, Id, Incoming, Payload, Peer, Rejection, SubmitEnvelope, bad_frame,
+};
 use crate::contain::contain;
 use crate::engine::{Admitted, Callback, Engine};
 use crate::submit::Gate;
@@ -30,6 +32,7 @@ pub(crate) struct Request {
     peer: Option<Peer>,
     directions: Option<Payload>,
     leased: Option<Leased>,
+    area: Option<Arc<dyn Area>>,
     reply: ReplyBy,
 }
 
@@ -59,12 +62,17 @@ impl Request {
             peer: frame.peer.clone(),
             directions: None,
             leased: None,
+            area: None,
             reply,
         }
     }
 
     pub(crate) fn leased(self, leased: Leased) -> Self {
         Request { leased: Some(leased), ..self }
+    }
+
+    pub(crate) fn replying_through(self, area: Arc<dyn Area>) -> Self {
+        Request { area: Some(area), ..self }
     }
 
     /// `incoming` is what the frame was read as. A mailed job is not given back.
@@ -104,6 +112,7 @@ impl Request {
             limits: self.engine.settings.frames,
             restrictions: self.peer.and_then(|peer| peer.restrictions),
             started: submit.options.as_ref().and_then(|options| options.origin).map(|_| began),
+            area: self.area,
             _in_flight: in_flight,
         };
         let maker = (reply_to, self.engine.jobs.portable::<J>().and_then(|portable| portable.error));

@@ -21,6 +21,7 @@ pub(crate) fn output<T: Serialize>(output: &T) -> Result<Bytes, Error> {
         limits: Limits::NONE,
         restrictions: None,
         started: None,
+        area: None,
         _in_flight: None,
     }
     .result(output)

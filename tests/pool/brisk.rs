@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use actix::System;
-use actix_workpool::{Pool, Submit, job_fn};
+use actix_workpool::{Error, Pending, Pool, Submit, job_fn};
 use futures_util::future::join_all;
 
 use crate::support::*;
@@ -92,4 +92,60 @@ fn every_submission_gets_its_own_outcome_under_mixed_load() {
         (0..2000).for_each(|_| drop(stats(&pool)));
     });
     assert_eq!(drained(&pool).submitted, 3 * CALLERS * JOBS);
+}
+
+const BATCH: u64 = 6000;
+
+/// Tiny jobs that give their number, after `act` has seen it.
+fn tiny_batch<S: 'static>(
+    pool: &Pool<S>,
+    act: impl Fn(u64, &mut S) + Send + Sync + 'static,
+) -> Pending<Vec<Result<u64, Error>>> {
+    let act = Arc::new(act);
+    pool.send_batch((0..BATCH).map(|number| (number, act.clone())).map(|(number, act)| {
+        job_fn(move |state, _| {
+            act(number, state);
+            Ok(number)
+        })
+    }))
+}
+
+#[test]
+fn a_long_job_in_a_batch_holds_up_no_other_and_the_stats_follow_each() {
+    let (pool, gate) = (start(Pool::builder().workers(2)), Gate::default());
+    let held = gate.clone();
+    let batch = tiny_batch(&pool, move |number, ()| (number == BATCH / 2).then(|| held.pass()).unwrap_or(()));
+    until(|| stats(&pool).succeeded == BATCH - 1);
+    gate.open();
+    assert!(batch.wait().into_iter().eq((0..BATCH).map(Ok)));
+    let stats = stats(&pool);
+    assert_eq!([stats.run_time, stats.wait_time].map(|timing| timing.unwrap().count), [BATCH; 2]);
+}
+
+#[test]
+fn panics_and_recycling_in_a_batch_cost_the_state_at_the_right_job() {
+    let pool = Pool::builder().workers(1).recycle_after(2500).start_with(|| Ok::<_, Infallible>(0)).wait().unwrap();
+    let batch = tiny_batch(&pool, |number, jobs_run: &mut u64| {
+        assert_eq!(*jobs_run, if number <= 4000 { number % 2500 } else { number - 4001 });
+        *jobs_run += 1;
+        assert_ne!(number, 4000, "on purpose");
+    });
+    let failed: Vec<_> = (0..).zip(batch.wait()).filter(|(number, outcome)| *outcome != Ok(*number)).collect();
+    assert!(matches!(&failed[..], [(4000, Err(Error::Panicked { message }))] if message.contains("on purpose")));
+}
+
+#[test]
+fn an_urgent_job_passes_the_rest_of_a_batch_and_dropping_the_batch_cancels_that() {
+    let (pool, gate) = (start(one_worker()), Gate::default());
+    let (own_pool, urgent, alive) = (pool.clone(), gate.clone(), Arc::new(()));
+    let held_by_jobs = alive.clone();
+    let batch = tiny_batch(&pool, move |number, ()| {
+        let _held = &held_by_jobs;
+        (number == 4000).then(|| own_pool.submit(Submit::new(urgent.job()).priority(1)).unwrap());
+    });
+    gate.entered.wait_for(1);
+    assert_eq!((stats(&pool).succeeded, pool.dump().waiting_jobs.len()), (4001, 1000));
+    drop(batch);
+    assert_eq!((stats(&pool).failures["cancelled"], Arc::strong_count(&alive)), (BATCH - 4001, 1));
+    gate.open();
 }

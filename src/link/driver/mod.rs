@@ -17,15 +17,16 @@ use rustix::net::Shutdown;
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::codec::Framed;
 
-use super::memory::{Memory, TO_WORKER};
+use super::memory::Memory;
 use super::process::Process;
 use super::release;
 use crate::actors::StateFactory;
 use crate::clock::{self, Time};
+use crate::contain::discard;
 use crate::engine::{Desk, Engine, SharedTask, Turn};
 use crate::policy::doubling_delay;
 use crate::queue::{Interruption, Look, Next, Numbered, Phase};
-use crate::wire::{Codec, Control, Frame, FrameCodec, Limits, Payload, frame_len};
+use crate::wire::{Area, Codec, Control, Frame, FrameCodec, Limits, Payload, frame_len};
 use crate::{Error, ProcessNode};
 
 /// Jobs are sent ahead to cover about this much time, which is what a more urgent job may wait.
@@ -195,7 +196,8 @@ impl Link {
     }
 
     fn conclude(&self, job: Numbered<SharedTask>, reply: Reply, started: Time) {
-        job.task.conclude(reply, &mut Turn::new(&self.engine, self.seat, job.number, Some(started)));
+        job.task.remote().conclude(reply, &mut Turn::new(&self.engine, self.seat, job.number, Some(started)));
+        discard(job);
     }
 
     /// Says whether the pool has stopped.
@@ -258,7 +260,7 @@ impl Link {
 
     fn take_back(&mut self, id: u64) {
         let Some(Sent { job, at, .. }) = self.forget(id) else { return };
-        job.task.unpack(&self.engine, self.seat);
+        job.task.remote().unpack(&self.engine, self.seat);
         self.give_back(job, at);
     }
 
@@ -302,7 +304,10 @@ impl Link {
     /// A job whose frame is longer than `room` is recalled instead.
     fn send_job(&mut self, job: Numbered<SharedTask>, is_async: bool, room: usize, now: Time) {
         let id = self.next_id;
-        let packed = job.task.pack(&Turn::new(&self.engine, self.seat, job.number, Some(now)), id, self.codec);
+        // A frame in the area could not be recalled.
+        let area = self.memory.as_ref().filter(|_| room == usize::MAX).map(|memory| memory as &dyn Area);
+        let packed =
+            job.task.remote().pack(&Turn::new(&self.engine, self.seat, job.number, Some(now)), id, self.codec, area);
         let checked = packed.and_then(|frame| {
             let header = frame.as_bytes().first_chunk().expect("a frame begins with its header");
             Ok((frame_len(header, Limits::NONE.with_bytes(self.longest_body))?, frame))
@@ -312,7 +317,7 @@ impl Link {
             Err(error) => return self.conclude(job, Err((error, None)), now),
         };
         if len > room {
-            job.task.unpack(&self.engine, self.seat);
+            job.task.remote().unpack(&self.engine, self.seat);
             self.last_recall = clock::now();
             return self.give_back(job, now);
         }
@@ -324,7 +329,6 @@ impl Link {
     }
 
     fn send(&mut self, frame: Frame) {
-        let frame = if let Some(memory) = &self.memory { memory.stow(TO_WORKER, frame, self.codec) } else { frame };
         self.frames.write_buffer_mut().extend_from_slice(frame.as_bytes());
     }
 

@@ -11,7 +11,6 @@ use crate::Error;
 use crate::clock::{self, Time};
 use crate::error::Code;
 use crate::link::has_hung_up;
-use crate::link::memory::TO_POOL;
 use crate::wire::{Control, Directions, Envelope, Frame, FrameCodec, Id, Incoming, StreamError};
 
 /// About what a process spends on a job besides running it.
@@ -72,7 +71,7 @@ impl Link {
                 (id.ok_or_else(|| failure.to_string())?, Err((failure.into_error(), payload)))
             }
             (Ok(Incoming::Control(Control::Shared { len })), Some(memory)) if len > frame.as_bytes().len() => {
-                let frame = memory.fetch(TO_POOL, len, &mut self.last_fetched).map_err(|error| error.to_string())?;
+                let frame = memory.fetch(len, &mut self.last_fetched).map_err(|error| error.to_string())?;
                 return self.read_reply(frame);
             }
             (Ok(Incoming::Control(Control::Look)), _) => return Ok(None),
