@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::contain::{contain, discard};
-use crate::engine::{Admission, Engine, Grouped, Slot};
+use crate::engine::{Admission, Engine, Grouped, Slot, Taken};
 use crate::error::Outcome;
 use crate::queue::Route;
 use crate::{Error, Job, Pending, Reply, Submit, clock};
@@ -47,12 +47,7 @@ pub(crate) fn send<J: Job>(
     }
 }
 
-/// `take` gives the outcome of the job with an index, or else a reply that will.
-async fn collect<J, T, E>(
-    len: usize,
-    mut jobs: J,
-    take: impl Fn(&mut J, usize) -> Result<Outcome<T, E>, Reply<T, E>>,
-) -> Vec<Outcome<T, E>> {
+async fn collect<J, T, E>(len: usize, mut jobs: J, take: impl Fn(&mut J, usize) -> Taken<T, E>) -> Vec<Outcome<T, E>> {
     let mut outcomes = Vec::with_capacity(len);
     while outcomes.len() < len {
         let last = len.min(outcomes.len() + AWAITED_TOGETHER) - 1;

@@ -20,6 +20,9 @@ use crate::{Error, Job, JobContext, JobHandle, JobId, Reply, Submit};
 
 type Member<J> = Submission<J, Slot<<J as Job>::Output, <J as Job>::Error>>;
 
+/// A job's outcome if it is there, and otherwise a reply that will give it.
+pub(crate) type Taken<T, E> = Result<Outcome<T, E>, Reply<T, E>>;
+
 struct Group<J: Job> {
     members: Vec<Member<J>>,
     /// The first member's ticket's, and the others count up from it. Set under the queue's lock.
@@ -103,9 +106,9 @@ impl<J: Job> Grouped<J> {
         Ticket { number, ..self.engine.terms(&row.basics, Time::default()).ticket }
     }
 
-    /// Takes a job's outcome if it is there, and otherwise gives a reply that will. Once for each job.
+    /// Once for each job.
     #[inline]
-    pub(crate) fn take(&mut self, index: usize) -> Result<Outcome<J::Output, J::Error>, Reply<J::Output, J::Error>> {
+    pub(crate) fn take(&mut self, index: usize) -> Taken<J::Output, J::Error> {
         self.outcomes_left -= 1;
         let slot = &self.group.members[index].caller;
         if slot.is_awaited() { Err(self.reply(index)) } else { Ok(slot.take()) }

@@ -38,7 +38,7 @@ use self::courier::Courier;
 pub(crate) use self::courier::RelayId;
 pub(crate) use self::desk::Desk;
 pub(crate) use self::encoded::{Encoded, OnEnd};
-pub(crate) use self::group::Grouped;
+pub(crate) use self::group::{Grouped, Taken};
 use self::keyed::Joiner;
 pub(crate) use self::lease::{Lease, Leasing};
 pub(crate) use self::mailed::{MakeReply, Unchanged};

@@ -4,6 +4,7 @@
 //! cheap map. Pieces share nothing but the `Arc` that frees their buffer.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
 use std::ptr::{self, NonNull};
@@ -31,8 +32,8 @@ pub(super) struct Piece<T> {
     start: usize,
     filled: usize,
     end: usize,
-    /// Invariant, since pieces of one buffer can be joined again.
-    values: PhantomData<(T, fn(T) -> T)>,
+    /// Invariant in `T`, since pieces of one buffer can be joined again.
+    values: PhantomData<Cell<T>>,
 }
 
 // SAFETY: a piece owns its values as a vector does, and the shared `Buffer` gives no access to any.

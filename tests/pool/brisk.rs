@@ -114,7 +114,7 @@ fn tiny_batch<S: 'static>(
 fn a_long_job_in_a_batch_holds_up_no_other_and_the_stats_follow_each() {
     let (pool, gate) = (start(Pool::builder().workers(2)), Gate::default());
     let held = gate.clone();
-    let batch = tiny_batch(&pool, move |number, ()| (number == BATCH / 2).then(|| held.pass()).unwrap_or(()));
+    let batch = tiny_batch(&pool, move |number, ()| _ = (number == BATCH / 2).then(|| held.pass()));
     until(|| stats(&pool).succeeded == BATCH - 1);
     gate.open();
     assert!(batch.wait().into_iter().eq((0..BATCH).map(Ok)));
