@@ -24,7 +24,7 @@ use super::alarm::Alarm;
 use super::host::{Death, Hosted};
 use crate::clock;
 use crate::contain::contain;
-use crate::engine::{Bell, Engine};
+use crate::engine::{Bell, Engine, Home, Mail};
 
 /// So that the System gets to its timers, whatever the mail and however long a sender takes over its own.
 const MOST_MESSAGES_AT_ONCE: usize = 64;
@@ -41,8 +41,16 @@ pub struct SchedulerContext<S> {
     /// Reading a message runs user code, which must not meet another thread's locks or `tracing` span.
     reads_only_for: Option<ThreadId>,
     has_passed_over: bool,
+    /// Of the message that is being read.
+    home: Option<Home>,
     death: Option<Death>,
     state: PhantomData<fn(&mut S)>,
+}
+
+impl<S> SchedulerContext<S> {
+    pub(super) fn mail<R>(&mut self, sender: Option<OneshotSender<R>>) -> Mail<R> {
+        Mail { sender, home: self.home.take() }
+    }
 }
 
 impl<S> ActorContext for SchedulerContext<S> {
@@ -61,6 +69,7 @@ impl<S> ActorContext for SchedulerContext<S> {
 
 struct Letter<M: Message> {
     from: ThreadId,
+    home: Option<Home>,
     content: Option<(M, Option<OneshotSender<M::Result>>)>,
 }
 
@@ -69,7 +78,8 @@ where
     Scheduler<S>: Handler<M, Context = Self>,
 {
     fn pack(message: M, reply: Option<OneshotSender<M::Result>>) -> Envelope<Scheduler<S>> {
-        Envelope::with_proxy(Box::new(Letter { from: THIS_THREAD.with(|id| *id), content: Some((message, reply)) }))
+        let (from, home) = (THIS_THREAD.with(|id| *id), reply.as_ref().and_then(|_| Home::of_this_thread()));
+        Envelope::with_proxy(Box::new(Letter { from, home, content: Some((message, reply)) }))
     }
 }
 
@@ -80,6 +90,7 @@ where
     fn handle(&mut self, scheduler: &mut Scheduler<S>, ctx: &mut SchedulerContext<S>) {
         ctx.has_passed_over = ctx.reads_only_for.is_some_and(|reader| reader != self.from);
         if let Some((message, reply)) = self.content.take_if(|_| !ctx.has_passed_over) {
+            ctx.home = self.home.take();
             scheduler.handle(message, ctx).handle(ctx, reply);
         }
     }
@@ -152,6 +163,7 @@ impl<S> SchedulerTask<S> {
             awaited: None,
             reads_only_for: None,
             has_passed_over: false,
+            home: None,
             death: None,
             state: PhantomData,
         };

@@ -49,7 +49,8 @@ impl<J: Job> MessageResponse<Scheduler<J::State>, Submit<J>> for Forward<Submit<
         ctx: &mut SchedulerContext<J::State>,
         reply: Option<OneshotSender<Result<J::Output, Error<J::Error>>>>,
     ) {
-        ctx.engine.admit_mailed(self.0, Unchanged, reply);
+        let mail = ctx.mail(reply);
+        ctx.engine.admit_mailed(self.0, Unchanged, mail);
     }
 }
 
@@ -63,12 +64,12 @@ impl<S> Handler<Frame> for Scheduler<S> {
 
 impl<S> MessageResponse<Scheduler<S>, Frame> for Forward<Frame> {
     fn handle(self, ctx: &mut SchedulerContext<S>, reply: Option<OneshotSender<Frame>>) {
-        let (Forward(frame), engine) = (self, ctx.engine.clone());
+        let (Forward(frame), engine, mail) = (self, ctx.engine.clone(), ctx.mail(reply));
         if frame.as_bytes().len() <= LONGEST_DECODED_INLINE {
-            frame.admit(engine, reply);
+            frame.admit(engine, mail);
         } else {
             // The mailbox waits, which keeps messages in order.
-            ctx.awaited = Some(ctx.runtime.spawn_blocking(move || frame.admit(engine, reply)));
+            ctx.awaited = Some(ctx.runtime.spawn_blocking(move || frame.admit(engine, mail)));
         }
     }
 }

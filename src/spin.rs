@@ -1,5 +1,6 @@
 //! Waiting for a moment without going to sleep.
 
+use std::hint;
 use std::time::Duration;
 
 use crate::clock::{self, Time};
@@ -28,13 +29,34 @@ pub(crate) fn spin(limit: Duration, relax: fn(), mut is_over: impl FnMut() -> bo
 pub(crate) struct Spinner {
     absences: u8,
     rests_until: Time,
+    gather: Duration,
+    gathers: u8,
 }
 
 const ABSENCE: Duration = Duration::from_millis(1);
 const MOST_ABSENCES: u8 = 3;
 const REST: Duration = Duration::from_millis(250);
 
+/// Long enough for a submitter to add several brisk jobs.
+const SHORTEST_GATHER_NANOS: u64 = 1_500;
+const LONGEST_GATHER_NANOS: u64 = 16_000;
+
+/// Callers beyond these keep their threads busy for so long that a tenth more is not noticed.
+const FEW_CALLERS: usize = 256;
+const NANOS_PER_CALLER: u64 = 20;
+
 impl Spinner {
+    /// Lets brisk jobs gather. The more that are taken together, the fewer cache lines cross for each.
+    pub(crate) fn gather(&mut self, callers: impl FnOnce() -> usize) {
+        // Seldom, since counting takes a cache line from the submitters too.
+        if self.gathers.is_multiple_of(16) {
+            let nanos = callers().saturating_sub(FEW_CALLERS) as u64 * NANOS_PER_CALLER;
+            self.gather = Duration::from_nanos(nanos.clamp(SHORTEST_GATHER_NANOS, LONGEST_GATHER_NANOS));
+        }
+        self.gathers = self.gathers.wrapping_add(1);
+        spin(self.gather, hint::spin_loop, || false);
+    }
+
     /// Says whether `is_over` came true within `BEFORE_SLEEP`.
     pub(crate) fn spin(&mut self, is_over: impl FnMut() -> bool) -> bool {
         let began = clock::now();

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{self, Poll, Waker};
 use std::time::Duration;
-use std::{hint, io, mem, thread};
+use std::{io, mem, thread};
 
 use actix::dev::channel::{AddressReceiver, channel};
 use actix::{Actor, ActorContext, ActorFuture, Addr, AsyncContext, Context, Handler, Message, WeakAddr};
@@ -26,12 +26,9 @@ use crate::contain::{contain, discard};
 use crate::engine::{Bell, Engine, SharedTask, Turn, here};
 use crate::queue::{Look, Next, Numbered};
 use crate::settings::Site;
-use crate::spin::{Spinner, spin};
+use crate::spin::Spinner;
 use crate::sync::thread::sleep;
 use crate::{clock, family};
-
-/// Long enough for a submitter to add several brisk jobs.
-const GATHER: Duration = Duration::from_nanos(1500);
 
 /// After this, a stream of async jobs lets the worker's runtime see to its timers and sockets.
 const LONGEST_POLL: Duration = Duration::from_micros(100);
@@ -190,7 +187,7 @@ impl Worker {
                 }
                 Next::Retry => engine.take(seat, Look::First),
                 Next::Gather => {
-                    spin(GATHER, hint::spin_loop, || false);
+                    self.spinner.gather(|| engine.callers());
                     engine.take(seat, Look::Again)
                 }
                 Next::Spin if self.spinner.spin(|| engine.seems_to_have_jobs()) => engine.take(seat, Look::Again),

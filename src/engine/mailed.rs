@@ -40,6 +40,22 @@ impl<T: Send + 'static, E: Send + 'static> MakeReply<T, E> for Unchanged {
     }
 }
 
+/// The runtime and the relay of a sender's thread, by way of which a batch of replies is sent.
+pub(crate) struct Home(Handle, RelayId);
+
+impl Home {
+    pub(crate) fn of_this_thread() -> Option<Home> {
+        Some(Home(Handle::try_current().ok()?, RelayId::of_this_thread()))
+    }
+}
+
+/// The way back to a message's sender.
+pub(crate) struct Mail<R> {
+    /// `None` for `do_send`. Dropping the receiver cancels the job.
+    pub(crate) sender: Option<oneshot::Sender<R>>,
+    pub(crate) home: Option<Home>,
+}
+
 enum Request<M, R> {
     Awaited {
         maker: M,
@@ -57,8 +73,7 @@ enum Request<M, R> {
 struct Mailed<M, R> {
     request: BriefLock<Request<M, R>>,
     engine: Arc<Engine>,
-    /// The runtime and the relay of the thread that admitted it, by way of which a batch of replies is sent.
-    home: Option<(Handle, RelayId)>,
+    home: Option<Home>,
 }
 
 impl<T, E, M: MakeReply<T, E>> Caller<T, E> for Mailed<M, M::Reply> {
@@ -104,7 +119,7 @@ impl<J: Job, M: MakeReply<J::Output, J::Error>> task::Wake for Submission<J, Mai
             drop(request);
             _ = sender.send(reply);
             // This caller polls nothing of ours, so a task wakes the rest of its batch.
-            if let Mailed { engine, home: Some((runtime, relay)), .. } = &self.caller
+            if let Mailed { engine, home: Some(Home(runtime, relay)), .. } = &self.caller
                 && *relay != RelayId::of_this_thread()
                 && engine.courier.has_wakes_for(*relay)
             {
@@ -116,12 +131,12 @@ impl<J: Job, M: MakeReply<J::Output, J::Error>> task::Wake for Submission<J, Mai
 }
 
 impl Engine {
-    /// Admits a job that came as a message. `sender` is `None` for `do_send`.
+    /// Admits a job that came as a message.
     pub(crate) fn admit_mailed<J: Job, M: MakeReply<J::Output, J::Error>>(
         self: &Arc<Self>,
         submit: Submit<J>,
         maker: M,
-        sender: Option<oneshot::Sender<M::Reply>>,
+        Mail { sender, home }: Mail<M::Reply>,
     ) {
         let route = Route { can_wait: sender.is_some(), mailed: true, replaces: None, awaits_claim: false };
         let request = BriefLock::new(sender.map_or(Request::Detached, |sender| Request::Awaited {
@@ -129,9 +144,8 @@ impl Engine {
             sender,
             admitted: None,
         }));
-        let relay = RelayId::of_this_thread();
-        self.courier.relay(relay);
-        let caller = Mailed { request, engine: self.clone(), home: Handle::try_current().ok().zip(Some(relay)) };
+        self.courier.relay(RelayId::of_this_thread());
+        let caller = Mailed { request, engine: self.clone(), home };
         let (submission, verdict) = self.admit(
             submit,
             caller,

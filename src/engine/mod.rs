@@ -41,7 +41,7 @@ pub(crate) use self::encoded::{Encoded, OnEnd};
 pub(crate) use self::group::{Grouped, Taken};
 use self::keyed::Joiner;
 pub(crate) use self::lease::{Lease, Leasing};
-pub(crate) use self::mailed::{MakeReply, Unchanged};
+pub(crate) use self::mailed::{Home, Mail, MakeReply, Unchanged};
 use self::remote::RemoteTask;
 pub(crate) use self::turn::Turn;
 use crate::clock::{self, Time};
@@ -168,6 +168,11 @@ impl Engine {
 
     pub(crate) fn shared(&self) -> Arc<Engine> {
         self.this.upgrade().expect("an engine is only ever reached through its Arc")
+    }
+
+    /// About how many callers have yet to take their outcome, since each holds the engine.
+    pub(crate) fn callers(&self) -> usize {
+        self.this.strong_count()
     }
 
     pub(crate) fn desk(&self, seat: usize) -> Arc<Desk> {

@@ -9,6 +9,7 @@
 //! No wake-up is lost, because an allowance is given only while some worker is searching or
 //! there is none to wake, and only an `update` can end either of those.
 
+use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -141,9 +142,10 @@ impl<T: ?Sized> SharedQueue<T> {
     }
 
     #[inline(always)]
-    fn arrive(&self, intake: &mut Intake<T>, mut entry: Entry<Arc<T>>) -> Accepted {
-        let (ticket, is_first) = (intake.issue_ticket(&mut entry.terms), intake.arrivals.is_empty());
-        intake.arrivals.push(entry);
+    fn arrive(&self, intake: &mut Intake<T>, Entry { mut terms, task }: Entry<Arc<T>>) -> Accepted {
+        let (ticket, is_first) = (intake.issue_ticket(&mut terms), intake.arrivals.is_empty());
+        // Made in place, since a copy would wait for the stores that made it.
+        intake.arrivals.extend(iter::once_with(|| Entry { terms, task }));
         Spot::after(&intake.arrivals).prefetch();
         if is_first {
             self.has_jobs.store(true, Relaxed);

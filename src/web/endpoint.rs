@@ -22,7 +22,7 @@ use super::off_thread::off_thread;
 use super::problem::Problem;
 use super::results::{self, Reservation};
 use super::{Idempotency, KeyScope, body, nothing_happened};
-use crate::engine::Engine;
+use crate::engine::{Engine, Home, Mail};
 use crate::wire::{
     Call, Codec, Envelope, Frame, FrameCodec, LONGEST_DECODED_INLINE, Peer, ReplyBy, Request, Restrictions, StreamError,
 };
@@ -199,7 +199,7 @@ impl<S> JobEndpoint<S> {
                 let (sender, reply) = oneshot::channel();
                 let by = match is_keyed {
                     true => ReplyBy::Callback(Box::new(|frame, _| _ = sender.send(frame))),
-                    false => ReplyBy::Mail(Some(sender)),
+                    false => ReplyBy::Mail(Mail { sender: Some(sender), home: Home::of_this_thread() }),
                 };
                 let frame = frame.sent_by(&peer);
                 Request::new(engine.clone(), &frame, by).admit(frame.read(engine.settings.frames));

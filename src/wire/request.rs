@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::oneshot;
 
 use super::peer::IdInFlight;
 use super::reply::{ReplyTo, error_frame};
@@ -13,13 +12,12 @@ use super::{
     Area, Codec, Directions, Envelope, Frame, Id, Incoming, Payload, Peer, Rejection, SubmitEnvelope, bad_frame,
 };
 use crate::contain::contain;
-use crate::engine::{Admitted, Callback, Engine};
+use crate::engine::{Admitted, Callback, Engine, Mail};
 use crate::submit::Gate;
 use crate::{Error, Job, Submit, clock};
 
 pub(crate) enum ReplyBy {
-    /// `None` for `do_send`. Dropping the receiver cancels the job.
-    Mail(Option<oneshot::Sender<Frame>>),
+    Mail(Mail<Frame>),
     /// For a connection, whose peer is trusted with directions unless it has restrictions.
     Callback(Callback<Frame>),
 }
@@ -47,9 +45,9 @@ pub(crate) struct Leased {
 
 impl Frame {
     /// Admits the job in this frame, or answers with the reason not to.
-    pub(crate) fn admit(self, engine: Arc<Engine>, reply: Option<oneshot::Sender<Frame>>) {
+    pub(crate) fn admit(self, engine: Arc<Engine>, mail: Mail<Frame>) {
         let incoming = self.read(engine.settings.frames);
-        Request::new(engine, &self, ReplyBy::Mail(reply)).admit(incoming);
+        Request::new(engine, &self, ReplyBy::Mail(mail)).admit(incoming);
     }
 }
 
@@ -118,7 +116,7 @@ impl Request {
         let maker = (reply_to, self.engine.jobs.portable::<J>().and_then(|portable| portable.error));
         match self.reply {
             ReplyBy::Callback(callback) => return self.engine.admit_with_callback(submit, maker, callback),
-            ReplyBy::Mail(sender) => self.engine.admit_mailed(submit, maker, sender),
+            ReplyBy::Mail(mail) => self.engine.admit_mailed(submit, maker, mail),
         }
         None
     }
@@ -159,8 +157,7 @@ impl Request {
         let frame = || error_frame(id, (&error).into(), self.codec, self.engine.settings.frames);
         match self.reply {
             ReplyBy::Callback(callback) => callback(frame(), Some(error.kind())),
-            ReplyBy::Mail(Some(sender)) => _ = sender.send(frame()),
-            ReplyBy::Mail(None) => {}
+            ReplyBy::Mail(mail) => _ = mail.sender.map(|sender| sender.send(frame())),
         }
         None
     }
