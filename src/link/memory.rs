@@ -179,7 +179,11 @@ impl Memory {
     /// For the pool: asks to be woken for the next reply, and says whether there is none yet.
     pub(super) fn may_sleep(&self) -> bool {
         self.word(POOL_SLEEPS).store(1, SeqCst);
-        self.word(RING_WRITTEN).load(SeqCst) == self.word(RING_READ).load(SeqCst)
+        !self.has_replies()
+    }
+
+    pub(super) fn has_replies(&self) -> bool {
+        self.word(RING_WRITTEN).load(SeqCst) != self.word(RING_READ).load(SeqCst)
     }
 }
 

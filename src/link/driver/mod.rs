@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
-use std::{io, thread};
+use std::{io, mem, thread};
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -21,11 +21,12 @@ use super::memory::Memory;
 use super::process::Process;
 use super::release;
 use crate::actors::StateFactory;
-use crate::clock::{self, Time};
+use crate::clock::{self, Time, nanos};
 use crate::contain::discard;
 use crate::engine::{Desk, Engine, SharedTask, Turn};
 use crate::policy::doubling_delay;
 use crate::queue::{Interruption, Look, Next, Numbered, Phase};
+use crate::spin::{BEFORE_SLEEP, Spinner};
 use crate::wire::{Area, Codec, Control, Frame, FrameCodec, Limits, Payload, frame_len};
 use crate::{Error, ProcessNode};
 
@@ -87,6 +88,7 @@ pub(crate) struct Link {
     nanos_per_job: u64,
     timer: Pin<Box<Sleep>>,
     timer_due: Time,
+    spinner: Spinner,
     /// Why this side has ended the link, while its last replies are still read.
     cut_because: Option<String>,
     is_dead: bool,
@@ -140,6 +142,7 @@ impl Link {
             nanos_per_job: 2 * AHEAD_NANOS,
             timer: Box::pin(sleep(Duration::ZERO)),
             timer_due: Time::NEVER,
+            spinner: Spinner::default(),
             cut_because: None,
             is_dead: false,
         })
@@ -169,7 +172,10 @@ impl Link {
             return Poll::Ready(());
         }
         self.write(cx);
-        if self.nap() || self.memory.as_ref().is_some_and(|memory| !memory.may_sleep()) || self.set_timer(cx).is_ready()
+        if self.nap()
+            || self.spin_for_reply()
+            || self.memory.as_ref().is_some_and(|memory| !memory.may_sleep())
+            || self.set_timer(cx).is_ready()
         {
             cx.waker().wake_by_ref();
         }
@@ -185,6 +191,12 @@ impl Link {
             thread::sleep(Duration::from_nanos((ahead * self.nanos_per_job).min(AHEAD_NANOS) / 2));
         }
         naps
+    }
+
+    /// Watches the ring if all that is in flight should end before this thread could sleep. Says whether a reply came.
+    fn spin_for_reply(&mut self) -> bool {
+        let is_imminent = (1..=nanos(BEFORE_SLEEP)).contains(&(self.in_flight.len() as u64 * self.nanos_per_job));
+        self.memory.as_ref().is_some_and(|memory| is_imminent && self.spinner.spin(|| memory.has_replies()))
     }
 
     fn forget(&mut self, id: u64) -> Option<Sent> {
@@ -271,9 +283,14 @@ impl Link {
     }
 
     /// Says whether the worker is to leave.
-    fn take_jobs(&mut self, now: Time) -> bool {
+    fn take_jobs(&mut self, mut now: Time) -> bool {
+        let mut look = Look::First;
         while self.in_flight.first_key_value().is_none_or(|(_, first)| first.is_async) {
-            match self.engine.take(self.seat, Look::Last) {
+            match self.engine.take(self.seat, mem::replace(&mut look, Look::Last)) {
+                Next::Spin => {
+                    self.spinner.spin(|| self.engine.seems_to_have_jobs());
+                    now = clock::now();
+                }
                 Next::Run(job) => self.send_job(job, false, usize::MAX, now),
                 Next::Host(job) => self.send_job(job, true, usize::MAX, now),
                 Next::Leave => return true,
