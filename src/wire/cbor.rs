@@ -1,22 +1,17 @@
 //! CBOR from outside is scanned before serde sees it, because serde reserves memory on the word
 //! of a declared length.
 
-use std::io::Read;
-
-use ciborium_ll::{Decoder, Encoder, Header};
+use ciborium_ll::{Decoder, Header};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use super::codec::MAX_DEPTH;
-use super::exact::Exact;
 use super::fields::Fields;
 use super::sink::Sink;
-use super::{Limits, bad_frame};
+use super::{Limits, bad_frame, typing};
 use crate::Error;
 
 pub(super) const NULL: u8 = 0xf6;
 pub(super) const UNDEFINED: u8 = 0xf7;
-const BREAK: u8 = 0xff;
+pub(super) const BREAK: u8 = 0xff;
 
 /// The tag that only says "CBOR follows".
 const SELF_DESCRIBED: [u8; 3] = [0xd9, 0xd9, 0xf7];
@@ -25,31 +20,6 @@ pub(super) fn encode<T: Serialize + ?Sized>(value: &T, out: &mut Sink<'_>) -> Re
     ciborium::into_writer(value, out).map_err(|error| match error {
         ciborium::ser::Error::Io(error) => error.to_string(),
         ciborium::ser::Error::Value(message) => message,
-    })
-}
-
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    let mut bytes = bytes.strip_prefix(&SELF_DESCRIBED).unwrap_or(bytes);
-    // ciborium needs room for the longest name, and clearing 4 KiB would cost more than a short value does.
-    let value = if bytes.len() <= 64 { read(&mut bytes, &mut [0; 64]) } else { read(&mut bytes, &mut [0; 4096]) }?;
-    if bytes.is_empty() { Ok(value) } else { Err(format!("{} bytes of it were left unread", bytes.len())) }
-}
-
-pub(super) fn decode_byte_string<T: DeserializeOwned>(content: &[u8]) -> Result<T, String> {
-    let mut head = Vec::new();
-    Encoder::from(&mut head).push(Header::Bytes(Some(content.len()))).map_err(|error| error.to_string())?;
-    read(head.chain(content), &mut [0; 4096])
-}
-
-/// The scan has limited the depth.
-fn read<T: DeserializeOwned>(reader: impl Read, scratch: &mut [u8]) -> Result<T, String> {
-    use ciborium::de::{Error, from_reader_with_buffer};
-    from_reader_with_buffer(reader, scratch).map(|Exact(value)| value).map_err(|error| match error {
-        Error::Semantic(_, message) => message,
-        // The scan has ruled out every other kind of malformed input.
-        Error::Syntax(_) => "it holds text that is not UTF-8".to_owned(),
-        Error::Io(_) => "it ends too early".to_owned(),
-        Error::RecursionLimitExceeded => format!("it is nested more than {MAX_DEPTH} levels deep"),
     })
 }
 
@@ -74,7 +44,7 @@ pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>)
         let mut name = Scan { body: key, position: 0, items: 0, limits };
         match name.header()? {
             Header::Text(Some(_)) => fields.set(&key[name.position..], value),
-            Header::Text(None) => fields.set(decode::<String>(key).map_err(bad_frame)?.as_bytes(), value),
+            Header::Text(None) => fields.set(typing::decode::<String>(key).map_err(bad_frame)?.as_bytes(), value),
             _ => Ok(()),
         }
     })?;
@@ -89,7 +59,8 @@ pub(super) fn scan(body: &[u8], limits: Limits) -> Result<(&[u8], usize), Error>
     scan.end().map(|()| (value, scan.items))
 }
 
-struct Scan<'a> {
+#[derive(Clone)]
+pub(super) struct Scan<'a> {
     body: &'a [u8],
     position: usize,
     items: usize,
@@ -97,7 +68,7 @@ struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    fn of(body: &'a [u8], limits: Limits) -> Self {
+    pub(super) fn of(body: &'a [u8], limits: Limits) -> Self {
         Scan {
             body,
             position: if body.starts_with(&SELF_DESCRIBED) { SELF_DESCRIBED.len() } else { 0 },
@@ -107,7 +78,7 @@ impl<'a> Scan<'a> {
     }
 
     fn end(&self) -> Result<(), Error> {
-        match self.body.len() - self.position {
+        match self.rest().len() {
             0 => Ok(()),
             extra => Err(bad_frame(format!("{extra} trailing bytes follow the CBOR"))),
         }
@@ -122,7 +93,7 @@ impl<'a> Scan<'a> {
         self.items += 1;
         self.limits.check_scan(depth, self.items)?;
         match header {
-            Header::Bytes(Some(len)) | Header::Text(Some(len)) => self.advance(len)?,
+            Header::Bytes(Some(len)) | Header::Text(Some(len)) => _ = self.take(len)?,
             Header::Bytes(None) | Header::Text(None) => self.repeat(None, |scan| scan.chunk(header))?,
             Header::Array(len) => self.repeat(len, |scan| scan.item(depth).map(drop))?,
             Header::Map(len) => self.repeat(len, |scan| scan.item(depth).and_then(|_| scan.item(depth)).map(drop))?,
@@ -138,7 +109,7 @@ impl<'a> Scan<'a> {
         let start = self.position;
         match (string, self.header()?) {
             (Header::Bytes(_), Header::Bytes(Some(len))) | (Header::Text(_), Header::Text(Some(len))) => {
-                self.advance(len)
+                self.take(len).map(drop)
             }
             _ => Err(malformed(start)),
         }
@@ -151,17 +122,17 @@ impl<'a> Scan<'a> {
         mut part: impl FnMut(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let Some(len) = len else {
-            while self.body.get(self.position) != Some(&BREAK) {
+            while !self.skip(BREAK) {
                 part(self)?;
             }
-            return self.advance(1);
+            return Ok(());
         };
         self.require(len)?;
         (0..len).try_for_each(|_| part(self))
     }
 
     #[inline]
-    fn header(&mut self) -> Result<Header, Error> {
+    pub(super) fn header(&mut self) -> Result<Header, Error> {
         // Keys, small numbers and short collections, which are most of an envelope, are told by their one byte.
         let short = match self.body.get(self.position) {
             Some(&byte @ 0x00..0x18) => Header::Positive(byte.into()),
@@ -175,7 +146,7 @@ impl<'a> Scan<'a> {
     }
 
     fn any_header(&mut self) -> Result<Header, Error> {
-        let mut decoder = Decoder::from(&self.body[self.position..]);
+        let mut decoder = Decoder::from(self.rest());
         let header = decoder.pull().map_err(|error| match error {
             ciborium_ll::Error::Io(_) => bad_frame("the CBOR is truncated: it ends inside a value"),
             ciborium_ll::Error::Syntax(_) => malformed(self.position),
@@ -184,12 +155,29 @@ impl<'a> Scan<'a> {
         Ok(header)
     }
 
-    fn advance(&mut self, len: usize) -> Result<(), Error> {
-        self.require(len).map(|()| self.position += len)
+    #[inline]
+    pub(super) fn take(&mut self, len: usize) -> Result<&'a [u8], Error> {
+        let taken = self.require(len).map(|()| &self.rest()[..len])?;
+        self.position += len;
+        Ok(taken)
     }
 
+    /// Passes over this byte, if it is next.
+    #[inline]
+    pub(super) fn skip(&mut self, byte: u8) -> bool {
+        let is_next = self.rest().first() == Some(&byte);
+        self.position += usize::from(is_next);
+        is_next
+    }
+
+    #[inline]
+    pub(super) fn rest(&self) -> &'a [u8] {
+        &self.body[self.position..]
+    }
+
+    #[inline]
     fn require(&self, len: usize) -> Result<(), Error> {
-        let left = self.body.len() - self.position;
+        let left = self.rest().len();
         if len > left {
             return Err(bad_frame(format!(
                 "the CBOR is truncated: it declares a length of {len} with {left} bytes left"

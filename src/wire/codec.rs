@@ -6,14 +6,13 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::exact::Exact;
 use super::sink::Sink;
-use super::{bad_frame, cbor};
+use super::{bad_frame, cbor, json, typing};
 use crate::Error;
 
 /// The deepest nesting in a frame, counting the envelope itself. Decoding recurses, and this
 /// fits a small stack.
-pub(super) const MAX_DEPTH: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 /// How an envelope is encoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -43,12 +42,8 @@ impl Codec {
     /// `bytes` must have passed this codec's scan.
     pub(super) fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, String> {
         match self {
-            Codec::Cbor => cbor::decode(bytes),
-            // serde_json refuses `5.0` for an integer, which Python writes. `Exact` takes that, but
-            // not the integer keys and 128-bit numbers that serde_json does.
-            Codec::Json => serde_json::from_slice(bytes).or_else(|error| {
-                serde_json::from_slice(bytes).map(|Exact(value)| value).map_err(|_| error.to_string())
-            }),
+            Codec::Cbor => typing::decode(bytes),
+            Codec::Json => json::decode(bytes),
         }
     }
 
@@ -58,6 +53,11 @@ impl Codec {
             Codec::Json => b"null",
         }
     }
+}
+
+/// The integer that `value` stands for. Past 2⁵³ it may already have been rounded.
+pub(super) fn whole_number(value: f64) -> Option<i64> {
+    (value.fract() == 0.0 && value.abs() < (1u64 << 53) as f64).then_some(value as i64)
 }
 
 /// What a decoder accepts. Nesting is always limited to 64 levels.
@@ -123,7 +123,7 @@ impl Payload {
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
         let decoded = match self.codec {
             Some(codec) => codec.decode(&self.bytes),
-            None => cbor::decode_byte_string(&self.bytes),
+            None => typing::decode_byte_string(&self.bytes),
         };
         decoded.map_err(|cause| bad_frame(format!("the payload does not fit: {cause}")))
     }

@@ -43,7 +43,6 @@ mod codec;
 mod control;
 mod directions;
 mod envelope;
-mod exact;
 mod fields;
 mod frame;
 mod header;
@@ -55,6 +54,7 @@ mod request;
 mod sink;
 pub(crate) mod stored;
 mod stream;
+mod typing;
 
 pub(crate) use self::call::Call;
 pub use self::codec::{Codec, Limits, Payload};

@@ -1,5 +1,7 @@
 //! Encoding, decoding and streaming, with no pool.
 
+use std::collections::HashMap;
+
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::Duration;
@@ -9,8 +11,8 @@ use actix_workpool::wire::{Codec, Envelope, Frame, FrameCodec, Limits, StreamErr
 use bytes::{Bytes, BytesMut};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio_util::codec::Decoder;
 
 pub fn framed(codec: u8, body: &[u8]) -> Vec<u8> {
@@ -278,4 +280,49 @@ fn null_fills_a_unit_inside_an_untagged_type_and_json_stays_readable_beside_a_wh
     assert_eq!(payload(b"\x82\xf6\x82\xf6\xf6"), Ok([Loose::Nothing, Loose::Pair((), None)]));
     let request = json(r#"{"type":"submit","id":1,"job":"j","payload":[5.0,"10.0.0.1"]}"#);
     assert_eq!(submit(request).unwrap().payload.decode(), Ok((5, std::net::Ipv4Addr::new(10, 0, 0, 1))));
+}
+
+#[test]
+fn whole_floats_in_json_fill_integers_beside_any_other_value() {
+    let request =
+        json(r#"{"type":"submit","id":1,"job":"j","payload":[-5.0,1e3,{"7":2.50},"1.0\"2.0",18446744073709551616]}"#);
+    let expected = (-5i8, 1000u16, HashMap::from([(7u8, 2.5f64)]), r#"1.0"2.0"#.to_owned(), 1u128 << 64);
+    assert_eq!(submit(request).unwrap().payload.decode(), Ok(expected));
+}
+
+#[test]
+fn a_tag_is_passed_over_unless_the_type_asks_for_it() {
+    use ciborium::tag::{Accepted, Captured, Required};
+    assert_eq!(payload(b"\x83\xc1\x05\xc1\xf9\x3e\x00\xd8\x40\x41\x07"), Ok((5u32, 1.5f64, vec![7u8])));
+    assert_eq!(payload(b"\x83\xc1\x05\x06\xc2\x41\x07"), Ok((Required::<u8, 1>(5), Accepted::<u8, 1>(6), 7u8)));
+    assert_eq!(payload(b"\xc2\x41\x07"), Ok(Captured(Some(2), vec![7u8])));
+    assert_bad(payload::<Required<u8, 1>>(b"\xc4\x05"), "tag");
+}
+
+#[test]
+fn whatever_the_encoder_writes_reads_back() {
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    enum Shape {
+        Unit,
+        Wrapped(Option<Box<Shape>>),
+        Pair(char, ()),
+        Fields { small: i128, large: u128, bytes: bytes::Bytes, address: std::net::IpAddr },
+        Flat(Flat),
+    }
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+    struct Flat {
+        ratio: f32,
+        #[serde(flatten)]
+        rest: HashMap<String, Vec<i64>>,
+    }
+    let (bytes, address) = (vec![9; 70_000].into(), [10, 0, 0, 1].into());
+    let shapes = vec![
+        Shape::Wrapped(Some(Box::new(Shape::Unit))),
+        Shape::Wrapped(None),
+        Shape::Pair('é', ()),
+        Shape::Fields { small: i128::MIN, large: u128::MAX, bytes, address },
+        Shape::Flat(Flat { ratio: 0.1, rest: HashMap::from([("k".repeat(5000), vec![i64::MIN, -1, 0, i64::MAX])]) }),
+    ];
+    let frame = Frame::encode(&SubmitEnvelope::new(1, "j", &shapes).into(), Codec::Cbor).unwrap();
+    assert_eq!(submit(frame.as_bytes().to_vec()).unwrap().payload.decode(), Ok(shapes));
 }
