@@ -150,10 +150,10 @@ impl Engine {
         }
         for admission in admissions {
             if let (Some(extras), Ok(Some(place))) = (&admission.submission.extras, &admission.verdict)
-                && let Some(token) = &extras.options.token
+                && let (Some(token), Some(tracking)) = (&extras.options.token, &extras.tracking)
             {
                 let mut watch = Some(self.watch_token(token, *place));
-                extras.until_answered.lock().iter_mut().for_each(|held| held.token = watch.take());
+                tracking.until_answered.lock().iter_mut().for_each(|held| held.token = watch.take());
             }
         }
     }

@@ -4,13 +4,13 @@ use std::any::type_name;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use atomic_waker::AtomicWaker;
+use tracing::Span;
 
 use super::Engine;
 use super::keyed::HeldKey;
 use super::tokens::TokenWatch;
 use crate::clock::Time;
 use crate::contain::contain_and_log;
-use crate::prefetch::prefetch;
 use crate::queue::{Needs, Owner};
 use crate::settings::Site;
 use crate::submit::{Basics, Options};
@@ -21,11 +21,20 @@ use crate::{Error, Job, WorkerNode};
 /// The balancer's view, once it has been needed. A batch shares one, and adds its own jobs to it.
 pub(super) type WorkersSeen = Option<Vec<WorkerNode>>;
 
+/// A worker reads the options only if there is a span or a `Tracking`, since they are many cache lines.
 pub(super) struct Extras<J: Job> {
     pub(super) options: Box<Options<J>>,
     pub(super) key: Option<HeldKey<J::Output>>,
     /// `None` if the job is plain as far as the queue can tell.
     pub(super) needs: Option<Needs>,
+    has_span: bool,
+    /// Wakes an async job to be dropped.
+    pub(super) on_cancel: AtomicWaker,
+    pub(super) tracking: Option<Box<Tracking<J>>>,
+}
+
+/// For a job that may start more than once, or whose start or answer concerns more than its caller.
+pub(super) struct Tracking<J: Job> {
     /// The job's number, if there is a hook: that hears of the job before it has a ticket.
     pub(super) hooked_as: Option<u64>,
     /// When the pool that this one is attached to is to give up.
@@ -34,8 +43,6 @@ pub(super) struct Extras<J: Job> {
     pub(super) attempts: AtomicU32,
     /// Why the last attempt failed, while the job backs off.
     pub(super) last_error: BriefLock<Option<Error<J::Error>>>,
-    /// Wakes an async job to be dropped.
-    pub(super) on_cancel: AtomicWaker,
     /// `None` once the caller has been answered.
     pub(super) until_answered: BriefLock<Option<UntilAnswered>>,
 }
@@ -67,42 +74,46 @@ impl<J: Job> Extras<J> {
             }
         });
         let (key, refusal) = key.map_or_else(|error| (None, Some(error)), |key| (key, None));
-        let extras = Extras {
-            key,
-            needs: Some(needs(engine, &options, now, workers)).filter(|needs| *needs != Needs::default()),
-            options,
-            hooked_as: engine.settings.hook.as_ref().map(|_| engine.hooked_jobs.fetch_add(1, Relaxed)),
-            deadline: basics.deadline(now),
-            priority: basics.priority,
-            attempts: AtomicU32::new(earlier_attempts),
-            last_error: BriefLock::new(None),
-            on_cancel: AtomicWaker::new(),
-            until_answered: BriefLock::new(Some(held)),
-        };
-        (Box::new(extras), refusal)
+        let Options { id, token, retry, gate, .. } = &*options;
+        let is_tracked = id.is_some() || token.is_some() || retry.is_some() || gate.is_some() || earlier_attempts > 0;
+        let tracking = (is_tracked || J::RUN_PART.is_some() || engine.gives_all_extras).then(|| {
+            Box::new(Tracking {
+                hooked_as: engine.settings.hook.as_ref().map(|_| engine.hooked_jobs.fetch_add(1, Relaxed)),
+                deadline: basics.deadline(now),
+                priority: basics.priority,
+                attempts: AtomicU32::new(earlier_attempts),
+                last_error: BriefLock::new(None),
+                until_answered: BriefLock::new(Some(held)),
+            })
+        });
+        let needs = Some(needs(engine, &options, now, workers)).filter(|needs| *needs != Needs::default());
+        let (has_span, on_cancel) = (!options.span.is_none(), AtomicWaker::new());
+        (Box::new(Extras { options, key, needs, has_span, on_cancel, tracking }), refusal)
     }
 
     #[inline]
-    pub(super) fn prefetch(&self) {
-        prefetch(self);
-        prefetch(&*self.options);
+    pub(super) fn span(&self) -> Option<&Span> {
+        self.has_span.then_some(&self.options.span)
     }
 
-    /// Counts an attempt. Returns a copy of the job, if there may be another attempt after it.
-    pub(super) fn begin_attempt(&self, job: &J) -> Option<J> {
-        self.attempts.fetch_add(1, Relaxed);
+    /// How many times the job has started, as far as any code that runs in it can tell.
+    pub(super) fn attempts(&self) -> u32 {
+        self.tracking.as_ref().map_or(1, |tracking| tracking.attempts.load(Relaxed))
+    }
+
+    /// A copy of the job, if there may be another attempt after this one.
+    pub(super) fn spare(&self, job: &J) -> Option<J> {
         let (_, duplicate) = self.options.retry.as_ref().filter(|_| self.may_be_retried())?;
         contain_and_log(|| duplicate(job))
     }
 
     pub(super) fn may_be_retried(&self) -> bool {
-        self.options.retry.as_ref().is_some_and(|(retry, _)| retry.has_attempts_after(self.attempts.load(Relaxed)))
+        self.options.retry.as_ref().is_some_and(|(retry, _)| retry.has_attempts_after(self.attempts()))
     }
 
     pub(super) fn retry_at(&self, error: &Error<J::Error>, now: Time) -> Option<Time> {
         let (retry, _) = self.options.retry.as_ref()?;
-        contain_and_log(|| retry.delay(self.attempts.load(Relaxed), error, fastrand::f64()))?
-            .map(|delay| now.after(delay))
+        contain_and_log(|| retry.delay(self.attempts(), error, fastrand::f64()))?.map(|delay| now.after(delay))
     }
 }
 

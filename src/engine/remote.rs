@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::caller::Caller;
-use super::extras::Extras;
+use super::extras::{Extras, Tracking};
 use super::running::Attempt;
 use super::submission::Submission;
 use super::{Engine, Task, Turn};
@@ -41,8 +41,9 @@ impl<J: Job, C: Caller<J::Output, J::Error>> RemoteTask for Submission<J, C> {
         let mut envelope = SubmitEnvelope::new(id, &portable.name, &job);
         let mut directions = Directions { id: extras.options.id.clone(), ..Directions::default() };
         if turn.engine.settings.queue.site == Site::Attached {
-            envelope.priority = extras.priority;
-            envelope.timeout = (extras.deadline != Time::NEVER).then(|| extras.deadline.since(clock::now()));
+            let Tracking { priority, deadline, .. } = *self.tracking().expect("an attached pool tracks every job");
+            envelope.priority = priority;
+            envelope.timeout = (deadline != Time::NEVER).then(|| deadline.since(clock::now()));
             directions.forward(&extras.options, extras.may_be_retried(), self.attempt() == 1);
         } else {
             let number = if let JobId::Generated(number) = self.id(turn.number) { number } else { turn.number };

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
+use tracing::Span;
+
 use super::caller::Caller;
 use super::courier::Wake;
 use super::extras::Extras;
@@ -13,7 +15,7 @@ use super::submission::Submission;
 use super::{Engine, Task, Turn, here};
 use crate::contain::{contain, contain_and_log, discard};
 use crate::error::Ended;
-use crate::prefetch::Spot;
+use crate::prefetch::{Spot, prefetch};
 use crate::queue::Finished;
 use crate::{Error, Job, JobContext, JobStage, clock, family};
 
@@ -39,25 +41,35 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     pub(super) fn begin(&self, turn: &Turn<'_>) -> Result<Attempt<J>, Error> {
         let job = self.take_job().expect("the queue hands a job out once");
         let Some(extras) = &self.extras else { return Ok(Attempt { job, spare: None }) };
-        extras.prefetch();
-        let last_error = extras.last_error.lock().take();
+        prefetch(&**extras);
+        if let Err(error) = Self::record_start(extras, turn) {
+            discard(job);
+            return Err(error);
+        }
+        let spare = extras.tracking.as_ref().and_then(|_| extras.spare(&job));
+        self.tell_hook(turn.engine, JobStage::Started { worker: turn.seat, attempt: extras.attempts() });
+        Ok(Attempt { job, spare })
+    }
+
+    fn record_start(extras: &Extras<J>, turn: &Turn<'_>) -> Result<(), Error> {
+        let by_key = || extras.key.as_ref().map_or(Ok(()), |key| turn.engine.start_shared(key.id));
+        let Some(tracking) = &extras.tracking else { return by_key() };
+        prefetch(&**tracking);
+        prefetch(&*extras.options);
+        let last_error = tracking.last_error.lock().take();
         let has_run = last_error.is_some();
         discard(last_error);
         // A keyed job can outlive its first caller, whose token then has no say.
         if extras.options.token.as_ref().is_some_and(|token| token.is_cancelled())
-            && extras.until_answered.lock().is_some()
+            && tracking.until_answered.lock().is_some()
         {
-            discard(job);
             return Err(Error::Cancelled { started: has_run });
         }
-        let by_key = || extras.key.as_ref().filter(|_| !has_run).map_or(Ok(()), |key| turn.engine.start_shared(key.id));
-        if let Err(error) = extras.options.gate.as_ref().filter(|_| !has_run).map_or_else(by_key, |gate| gate()) {
-            discard(job);
-            return Err(error);
+        if !has_run {
+            extras.options.gate.as_ref().map_or_else(by_key, |gate| gate())?;
         }
-        let spare = extras.begin_attempt(&job);
-        self.tell_hook(turn.engine, JobStage::Started { worker: turn.seat, attempt: self.attempt() });
-        Ok(Attempt { job, spare })
+        tracking.attempts.fetch_add(1, Relaxed);
+        Ok(())
     }
 
     #[inline(always)]
@@ -89,7 +101,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         cx: &JobContext<J::State>,
         code: impl FnOnce(&mut J::State) -> Result<T, J::Error>,
     ) -> Ended<T, J::Error> {
-        let span = self.extras.as_ref().map(|extras| &extras.options.span).filter(|span| !span.is_none());
+        let span = self.extras.as_ref().and_then(|extras| extras.span());
         let entered = span.and_then(|span| contain_and_log(|| span.enter()));
         let outcome = outcome_of(contain(|| code(state)));
         let outcome = if cx.has_family() { family::end(outcome, state, cx) } else { outcome };
@@ -99,16 +111,16 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
 
     /// The job will start again, and that is no new attempt.
     pub(super) fn undo_start(&self, engine: &Engine, seat: usize) {
-        self.extras.iter().for_each(|extras| _ = extras.attempts.fetch_sub(1, Relaxed));
+        self.tracking().into_iter().for_each(|tracking| _ = tracking.attempts.fetch_sub(1, Relaxed));
         self.tell_hook(engine, JobStage::Returned { worker: seat });
     }
 
     /// Puts what is left of the job back in the queue, for more urgent work to go first.
     fn suspend(&self, rest: J, turn: &mut Turn<'_>) -> Option<Wake> {
-        let extras = self.extras.as_ref().expect("a job that runs in parts has extras");
+        let tracking = self.tracking().expect("a job that runs in parts is tracked");
         *self.job.lock() = Some(rest);
         // Stands in for any error, such as `evicted`, that would say that the job never started.
-        *extras.last_error.lock() = Some(Error::Cancelled { started: true });
+        *tracking.last_error.lock() = Some(Error::Cancelled { started: true });
         self.undo_start(turn.engine, turn.seat);
         if turn.suspend() {
             return None;
@@ -135,7 +147,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         let outcome = poll_fn(|task| {
             extras.on_cancel.register(task.waker());
             let polled = contain(|| {
-                let _here = (extras.options.span.enter(), here::poll_hosted(cx.number));
+                let _here = (extras.span().map(Span::enter), here::poll_hosted(cx.number));
                 let result = match future.as_mut().filter(|_| !cx.is_cancelled()) {
                     Some(future) => Some(std::task::ready!(future.as_mut().poll(task))),
                     None => None,
@@ -202,19 +214,20 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
 
     /// Ends a failed run, and returns the job's outcome unless it is to be tried again.
     fn back_off(&self, error: Error<J::Error>, spare: J, turn: &mut Turn<'_>) -> Option<Error<J::Error>> {
-        let extras = self.extras.as_ref().expect("only a job with a retry policy has a spare");
+        let (extras, tracking) =
+            self.extras.as_ref().zip(self.tracking()).expect("only a job with a retry policy has a spare");
         let (code, panic) = (error.kind(), error.panic_message().map(str::to_owned));
         let retry_at =
             if matches!(error, Error::Cancelled { .. }) { None } else { extras.retry_at(&error, turn.ended) };
         // In place before the queue has the job back, when another worker may start it at once.
         *self.job.lock() = Some(spare);
-        *extras.last_error.lock() = Some(error);
+        *tracking.last_error.lock() = Some(error);
         let finished = turn.finish(Some(code), panic.as_deref(), retry_at, false);
         if finished == Finished::NotYet {
             return None;
         }
         discard(self.take_job());
-        let error = extras.last_error.lock().take();
+        let error = tracking.last_error.lock().take();
         let Finished::Interrupted(reason) = finished else { return error };
         discard(error);
         Some(reason.error(true))

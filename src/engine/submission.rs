@@ -7,7 +7,7 @@ use futures_util::future::LocalBoxFuture;
 
 use super::caller::{Answered, Caller};
 use super::courier::Wake;
-use super::extras::Extras;
+use super::extras::{Extras, Tracking};
 use super::keyed::HeldKey;
 use super::{Engine, RemoteTask, Slot, SlotOwner, Task, Turn};
 use crate::clock::{self, Time};
@@ -47,6 +47,11 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         self.extras.as_ref()?.key.as_ref()
     }
 
+    #[inline(always)]
+    pub(super) fn tracking(&self) -> Option<&Tracking<J>> {
+        self.extras.as_ref()?.tracking.as_deref()
+    }
+
     fn origin(&self) -> Option<Origin> {
         self.extras.as_ref()?.options.origin
     }
@@ -58,7 +63,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
     /// `number` is the ticket's, if there is one.
     pub(super) fn job_id(&self, number: Option<u64>) -> Option<JobId> {
         let supplied = self.extras.as_ref().and_then(|extras| extras.options.id.clone());
-        let given_early = self.key().map(|key| key.id.number).or_else(|| self.extras.as_ref()?.hooked_as);
+        let given_early = self.key().map(|key| key.id.number).or_else(|| self.tracking()?.hooked_as);
         let given_early = self.origin().map(|origin| origin.number).or(given_early);
         supplied.map(JobId::Supplied).or(given_early.or(number).map(JobId::Generated))
     }
@@ -94,8 +99,8 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Submission<J, C> {
         outcome: Ended<J::Output, J::Error>,
         now: Time,
     ) -> Option<Wake> {
-        if let Some(extras) = &self.extras {
-            let held = extras.until_answered.lock().take();
+        if let Some(tracking) = self.tracking() {
+            let held = tracking.until_answered.lock().take();
             if held.is_some() {
                 self.tell_hook(engine, JobStage::Answered { error: outcome.as_ref().err().map(|error| error.code()) });
             }
@@ -145,7 +150,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
     }
 
     fn attempt(&self) -> u32 {
-        let here = || self.extras.as_ref().map_or(1, |extras| extras.attempts.load(Ordering::Relaxed));
+        let here = || self.extras.as_ref().map_or(1, |extras| extras.attempts());
         self.origin().map_or_else(here, |origin| origin.attempt)
     }
 
@@ -177,7 +182,7 @@ impl<J: Job, C: Caller<J::Output, J::Error>> Task for Submission<J, C> {
 
     fn fail(&self, engine: &Engine, number: u64, error: Error) {
         discard(self.take_job());
-        let mut last_error = self.extras.as_ref().and_then(|extras| extras.last_error.lock().take());
+        let mut last_error = self.tracking().and_then(|tracking| tracking.last_error.lock().take());
         // A job that has run must not be reported as one that never started.
         let outcome = Err(last_error.take_if(|_| !error.started()).unwrap_or(error.widen()));
         discard(last_error);
