@@ -17,13 +17,16 @@ pub(super) struct Upkeep {
     autoscaling: Option<Autoscaling>,
 }
 
+/// The count and the total nanoseconds of the waits, and of the runs.
+type Totals = [(u64, u128); 2];
+
 struct Autoscaling {
     scaler: Scaler,
     interval: Duration,
     next_look: Time,
     activity_seen: u64,
-    /// The count and total of the waits, and of the runs, at the last look.
-    totals: [(u64, u128); 2],
+    /// At the last look.
+    totals: Totals,
 }
 
 impl Upkeep {
@@ -69,19 +72,35 @@ impl Autoscaling {
         self.next_look
     }
 
-    fn load(totals: &mut [(u64, u128); 2], queue: &Queue<SharedTask>) -> Load {
+    fn load(totals: &mut Totals, queue: &Queue<SharedTask>) -> Load {
         let counts = queue.crew().all_counts();
         let latest = [&counts.wait_time, &counts.run_time].map(|histogram| (histogram.count, histogram.total_nanos));
-        let before = std::mem::replace(totals, latest);
-        let means =
-            [0, 1].map(|kind| (latest[kind].1 - before[kind].1).checked_div((latest[kind].0 - before[kind].0).into()));
-        let latency = means.into_iter().flatten().reduce(|wait, run| wait + run);
         Load {
             workers: queue.crew().size(),
             range: queue.size_range().into_inner(),
             waiting: queue.waiting_for_a_worker(),
             running: queue.crew().running(),
-            latency: latency.map(|nanos| Duration::from_nanos(nanos as u64)),
+            latency: latency_between(std::mem::replace(totals, latest), latest),
         }
+    }
+}
+
+/// The mean wait plus the mean run, as far as there were any.
+fn latency_between(before: Totals, after: Totals) -> Option<Duration> {
+    let means =
+        [0, 1].map(|kind| (after[kind].1 - before[kind].1).checked_div((after[kind].0 - before[kind].0).into()));
+    means.into_iter().flatten().reduce(|wait, run| wait + run).map(|nanos| Duration::from_nanos(nanos as u64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn latency_is_that_of_the_jobs_since_the_last_look() {
+        let before = [(2, 900), (1, 500)];
+        let nanos = [before, [(4, 960), (1, 500)], [(4, 960), (4, 521)]]
+            .map(|after| latency_between(before, after).map(|latency| latency.as_nanos()));
+        assert_eq!(nanos, [None, Some(30), Some(37)]);
     }
 }

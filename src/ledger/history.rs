@@ -110,3 +110,18 @@ impl History {
         (self.bytes, self.outcomes_dropped)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_envelopes_share_a_page_and_a_long_one_is_not_copied() {
+        let (mut history, long) = (History::new(usize::MAX), Bytes::from(vec![1; 513]));
+        let [first, second, third] = [long.slice(..512), long.slice(..9), long.clone()].map(|envelope| {
+            let index = history.push(KeyDigest::default(), envelope, Time::NEVER);
+            history.outcome(index, Time(0)).flatten().unwrap()
+        });
+        assert_eq!((first.as_ptr_range().end, third.as_ptr()), (second.as_ptr(), long.as_ptr()));
+    }
+}

@@ -210,3 +210,18 @@ fn a_burst_expires_in_bounded_steps_and_gives_its_memory_back() {
     table.shrink();
     assert_eq!((table.stats().keys, table.stats().stored_bytes, table.records.capacity()), (0, 0, 0));
 }
+
+#[test]
+fn a_lease_cannot_be_joined_and_only_the_first_to_settle_starts_the_timer() {
+    let table = KeyTable::new(crate::settings::Settings::default().ledger, 0);
+    let lease = |key| {
+        let (id, fingerprint) = (table.new_caller(key), Fingerprint(0));
+        (id, table.claim(Waiter { id, deadline: Time::NEVER, caller: () }, fingerprint, Time(0), |_| Ok(Ticket::NONE)))
+    };
+    let keys = ["request", "result"].map(|kind| KeyDigest::of(b"key").apart(kind));
+    let owners = keys.map(|key| lease(key).0);
+    assert_eq!(lease(keys[0]).1, Ok(Claim::Held));
+    assert_eq!(owners.map(|owner| table.land(owner, Landing::Settle(Bytes::new(), Time(0))).1), [true, false]);
+    table.forget_settled(keys[0]);
+    assert_eq!(keys.map(|key| lease(key).1), [Ok(Claim::Owned), Ok(Claim::Replay(Ok(Bytes::new())))]);
+}

@@ -243,3 +243,20 @@ impl<T: Clone> Fifo<T> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::rule_tests::terms;
+    use super::*;
+
+    #[test]
+    fn holes_and_a_past_burst_hold_little_memory() {
+        let mut fifo = Fifo::default();
+        (0..100_000).for_each(|number| fifo.push(Entry { terms: terms(number), task: () }));
+        for number in 1..99_999 {
+            fifo.remove(terms(number).ticket).unwrap();
+            assert!(fifo.rows.len() <= 2 * fifo.len() && fifo.rows.len() == fifo.len() + fifo.holes);
+        }
+        assert_eq!(fifo.rows.capacity(), KEPT_CAPACITY);
+    }
+}

@@ -9,6 +9,8 @@ mod crew;
 mod deadlines;
 mod deadlock;
 mod dispatch;
+#[cfg(test)]
+mod elsewhere_tests;
 mod families;
 #[cfg(test)]
 mod feature_tests;
@@ -20,6 +22,8 @@ mod levels;
 #[cfg(test)]
 mod model_tests;
 mod pace;
+#[cfg(test)]
+mod pace_tests;
 mod pending;
 #[cfg(test)]
 mod rule_tests;

@@ -71,6 +71,18 @@ fn close_turns_away_those_still_waiting_for_room() {
 }
 
 #[test]
+fn a_close_waits_for_a_state_that_is_slow_to_drop() {
+    struct Slow;
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            std::thread::sleep(10 * SOON);
+        }
+    }
+    let pool = Pool::builder().workers(2).start_with(|| Ok::<_, Infallible>(Slow)).wait().unwrap();
+    assert_eq!(pool.close(PATIENCE).wait().workers_left, 0);
+}
+
+#[test]
 fn at_the_end_of_the_grace_the_rest_fail_and_the_stuck_job_is_named() {
     let (pool, account) = (start(one_worker()), Account::gated());
     let [stuck, waiting] = [1, 2].map(|cents| pool.send(account.charge(cents)));

@@ -1,0 +1,98 @@
+//! The short ways that brisk jobs take. The simulations would pass without them.
+
+use std::sync::Arc;
+
+use super::rule_tests::{NOW, ending, offer, queue, terms, two_workers};
+use super::*;
+
+#[test]
+fn jobs_are_brisk_after_a_thousand_short_ones_and_until_two_long_ones() {
+    let lead_after = |pace: &mut Pace, jobs: usize, nanos: u64| {
+        pace.job_started(3, NOW);
+        (0..jobs).for_each(|_| pace.job_ended(nanos));
+        pace.lead()
+    };
+    let pace = &mut Pace::new(true);
+    let leads =
+        [(1000, 0), (1, 0), (999, 0), (1, u64::MAX), (1, u64::MAX)].map(|(jobs, nanos)| lead_after(pace, jobs, nanos));
+    assert_eq!(leads, [None, Some(3), Some(3), Some(3), None]);
+    assert_eq!(lead_after(&mut Pace::new(false), 5000, 0), None);
+}
+
+/// Seat 0 runs job 0, and seat 1 stands by.
+fn with_a_lead(jobs: u64) -> Queue<()> {
+    let mut queue = two_workers();
+    queue.make_brisk();
+    (0..jobs).for_each(|number| offer(&mut queue, number));
+    assert!(matches!(queue.take(0, NOW, Look::First), Next::Run(_)));
+    assert_eq!(queue.take(1, NOW, Look::First), Next::Nap);
+    queue
+}
+
+#[test]
+fn a_standby_takes_over_only_from_a_lead_that_is_held_up() {
+    let mut queue = with_a_lead(2);
+    assert!(queue.allowance().is_imminent);
+    assert_eq!(queue.take(1, Time(NOW.0 + 100_000), Look::Again), Next::Nap);
+    assert!(matches!(queue.take(1, Time(NOW.0 + 100_001), Look::Again), Next::Run(_)));
+    assert!(!queue.allowance().is_imminent);
+}
+
+#[test]
+fn a_lead_goes_on_under_one_lock_and_gathers_once_it_has_caught_up() {
+    let steps = [2, 1].map(|jobs| {
+        let mut queue = with_a_lead(jobs);
+        queue.finish(0, ending(0, NOW..NOW));
+        (queue.can_continue(0, NOW), queue.should_gather(0), queue.should_gather(1))
+    });
+    assert_eq!(steps, [(true, false, false), (false, true, false)]);
+}
+
+#[test]
+fn one_worker_spins_at_a_time_and_none_while_a_drain_is_awaited() {
+    let mut queue = two_workers();
+    let looks = [(0, Look::First), (1, Look::First), (0, Look::Last), (1, Look::Again)];
+    assert_eq!(
+        looks.map(|(seat, look)| queue.take(seat, NOW, look)),
+        [Next::Spin, Next::LastLook, Next::Park, Next::Spin]
+    );
+    assert_eq!((queue.watch_idle(), queue.crew[0].parks), (false, 1));
+    assert_eq!(queue.take(1, NOW, Look::Again), Next::LastLook);
+}
+
+#[test]
+fn a_stint_passes_through_a_row_until_anyone_takes_the_lock() {
+    crate::sync::alone(|| {
+        let mut inner = Queue::new(&Settings::default());
+        inner.worker_ready(0, NOW);
+        let queue = SharedQueue::new(inner, 0);
+        let entry = Entry { terms: Terms { weight: 2, ..terms(0) }, task: Arc::new(0) };
+        queue.offer_all(|_| [Offer { entry, needs: None, count: 10 }], Route::default(), |_, verdict| verdict.unwrap());
+        assert!(queue.seems_to_have_jobs() && matches!(queue.take_with_effects(0, NOW, Look::First).0, Next::Run(_)));
+        assert_eq!(queue.begin_stint(0, 0, 9), 0, "jobs are not yet brisk");
+
+        queue.update(Queue::make_brisk);
+        assert_eq!(queue.begin_stint(0, 0, 9), 8);
+        assert!((0..3).all(|number| queue.advance_stint(number)));
+        queue.record_stint(0, &[NOW..NOW, NOW..NOW, NOW..NOW]);
+        assert!(!queue.advance_stint(3));
+        let (_, next) = queue.finish_with_effects(0, ending(3, NOW..NOW), true).0;
+        assert!(matches!(next, Next::Run(Numbered { number: 4, .. })));
+        queue.update(|queue| {
+            let Runs { succeeded, slow, wait_time, run_time } = queue.crew.all_counts();
+            assert_eq!([succeeded, slow, wait_time.count, run_time.count], [4, 0, 5, 4]);
+            assert_eq!((queue.waiting(), queue.waiting_bytes()), (5, 10));
+        });
+    });
+}
+
+#[test]
+fn an_answer_is_imminent_only_if_jobs_are_brisk_and_a_worker_spins() {
+    let is_imminent = |is_brisk: bool, spins: bool| {
+        let mut queue = queue(|_| ());
+        is_brisk.then(|| queue.make_brisk());
+        spins.then(|| queue.take(0, NOW, Look::First));
+        queue.allowance().is_imminent
+    };
+    assert_eq!([is_imminent(true, true), is_imminent(true, false), is_imminent(false, true)], [true, false, false]);
+}
