@@ -22,13 +22,14 @@ use tokio::runtime::Handle;
 
 use super::Supervisor;
 use super::supervisor::{News, WorkerReport};
+use crate::clock::{self, Time};
 use crate::contain::{contain, discard};
 use crate::engine::{Bell, Engine, SharedTask, Turn, here};
+use crate::family;
 use crate::queue::{Look, Next, Numbered};
 use crate::settings::Site;
 use crate::spin::Spinner;
 use crate::sync::thread::sleep;
-use crate::{clock, family};
 
 /// After this, a stream of async jobs lets the worker's runtime see to its timers and sockets.
 const LONGEST_POLL: Duration = Duration::from_micros(100);
@@ -214,15 +215,17 @@ async fn host(
     let mut in_flight = FuturesUnordered::from_iter([start(first)]);
     let mut has_room = true;
     poll_fn(|cx| {
-        let (mut is_called, until) = (bell.has_rung(cx), clock::now().after(LONGEST_POLL));
+        // The time counts from the first look, so that jobs which are always ready cannot keep out the rest.
+        let (mut is_called, mut until) = (bell.has_rung(cx), Time::NEVER);
         loop {
             while !is_called && let Poll::Ready(Some(())) = in_flight.poll_next_unpin(cx) {
                 has_room = true;
             }
-            if !mem::take(&mut is_called) && (!has_room || clock::now() >= until) {
+            let now = clock::now();
+            if !mem::take(&mut is_called) && (!has_room || now >= until) {
                 break;
             }
-            has_room = true;
+            (has_room, until) = (true, until.min(now.after(LONGEST_POLL)));
             match engine.take(seat, if in_flight.is_empty() { Look::First } else { Look::Last }) {
                 Next::Host(job) => in_flight.push(start(job)),
                 Next::Retry => {}

@@ -11,7 +11,7 @@ use futures_util::future::LocalBoxFuture;
 use super::submission::{OWN_STATE, Submission};
 use super::{Engine, RemoteTask, Slot, SlotOwner, Task, Turn};
 use crate::clock::{self, Time};
-use crate::contain::discard;
+use crate::contain::{contain_and_log, discard};
 use crate::error::{Ended, Outcome};
 use crate::prefetch::Spot;
 use crate::queue::{Entry, Interruption, Offer, Place, Route, Ticket};
@@ -27,6 +27,8 @@ struct Group<J: Job> {
     members: Vec<Member<J>>,
     /// The first member's ticket's, and the others count up from it. Set under the queue's lock.
     first_number: AtomicU64,
+    /// Whether any members are a row in the queue, so that it is worth asking for a stint.
+    has_rows: bool,
 }
 
 impl<J: Job> Group<J> {
@@ -77,7 +79,8 @@ impl Engine {
             // Made in place, since a copy would wait for the stores that made it.
             members.extend(iter::once_with(|| Submission::new(job, None, Slot::new())));
         }
-        let group = Arc::new(Group { members, first_number: AtomicU64::new(0) });
+        let has_rows = rows.iter().any(|row| row.indexes.len() > 1 && row.basics.timeout.is_none());
+        let group = Arc::new(Group { members, first_number: AtomicU64::new(0), has_rows });
         let (now, mut refusals) = (clock::now(), Vec::new());
         let offer = |row: &Row| {
             let entry = Entry { terms: self.terms(&row.basics, now), task: group.clone() as _ };
@@ -124,7 +127,8 @@ impl<J: Job> Grouped<J> {
 impl<J: Job> Drop for Grouped<J> {
     fn drop(&mut self) {
         if self.outcomes_left > 0 {
-            let unanswered = (0..self.len()).filter(|&index| self.group.members[index].caller.close());
+            let close = |&index: &usize| contain_and_log(|| self.group.members[index].caller.close()) == Some(true);
+            let unanswered = (0..self.len()).filter(close);
             let tickets: Vec<_> = unanswered.map(|index| self.ticket(index)).collect();
             self.engine.update(|queue| tickets.iter().for_each(|&job| queue.interrupt(job, Interruption::Abandoned)));
         }
@@ -176,7 +180,7 @@ impl<J: Job> Task for Group<J> {
     fn run(self: Arc<Self>, state: &mut dyn Any, turn: &mut Turn<'_>) {
         let (state, mut cx) =
             (state.downcast_mut().expect(OWN_STATE), JobContext::new(self.clone(), turn.seat, turn.number));
-        turn.followers = self.members.len() - 1 - self.index_of(turn.number);
+        turn.followers = if self.has_rows { self.members.len() - 1 - self.index_of(turn.number) } else { 0 };
         loop {
             let wake = self.member(turn.number).run_blocking(state, &cx, turn);
             turn.wake_caller(wake, Spot::default());

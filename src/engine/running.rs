@@ -12,7 +12,7 @@ use super::caller::Caller;
 use super::courier::Wake;
 use super::extras::Extras;
 use super::submission::Submission;
-use super::{Engine, Task, Turn, here};
+use super::{Engine, Turn, here};
 use crate::contain::{contain, contain_and_log, discard};
 use crate::error::Ended;
 use crate::prefetch::{Spot, prefetch};

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::fields::Fields;
 use super::sink::Sink;
-use super::{Limits, bad_frame, typing};
+use super::{Codec, Limits, bad_frame};
 use crate::Error;
 
 pub(super) const NULL: u8 = 0xf6;
@@ -44,7 +44,7 @@ pub(super) fn split<'a>(body: &'a [u8], limits: Limits, fields: &mut Fields<'a>)
         let mut name = Scan { body: key, position: 0, items: 0, limits };
         match name.header()? {
             Header::Text(Some(_)) => fields.set(&key[name.position..], value),
-            Header::Text(None) => fields.set(typing::decode::<String>(key).map_err(bad_frame)?.as_bytes(), value),
+            Header::Text(None) => fields.set(Codec::Cbor.decode::<String>(key).map_err(bad_frame)?.as_bytes(), value),
             _ => Ok(()),
         }
     })?;

@@ -42,7 +42,7 @@ impl Codec {
     /// `bytes` must have passed this codec's scan.
     pub(super) fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, String> {
         match self {
-            Codec::Cbor => typing::decode(bytes),
+            Codec::Cbor => typing::decode(bytes, self),
             Codec::Json => json::decode(bytes),
         }
     }
@@ -53,11 +53,6 @@ impl Codec {
             Codec::Json => b"null",
         }
     }
-}
-
-/// The integer that `value` stands for. Past 2⁵³ it may already have been rounded.
-pub(super) fn whole_number(value: f64) -> Option<i64> {
-    (value.fract() == 0.0 && value.abs() < (1u64 << 53) as f64).then_some(value as i64)
 }
 
 /// What a decoder accepts. Nesting is always limited to 64 levels.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::{self, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::codec::whole_number;
+use super::typing::whole_number;
 use super::{Directions, Payload};
 use crate::Failure;
 

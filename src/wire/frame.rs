@@ -20,6 +20,8 @@ use crate::Error;
 pub struct Frame {
     bytes: Bytes,
     pub(super) peer: Option<Peer>,
+    /// For a `shared` envelope that has just been written, the length of the frame that it stands for.
+    pub(crate) shared_len: usize,
 }
 
 impl actix::Message for Frame {
@@ -42,7 +44,7 @@ pub(crate) enum Incoming {
 impl Frame {
     /// Bytes as they were received. They are checked when they are decoded.
     pub fn new(bytes: impl Into<Bytes>) -> Self {
-        Frame { bytes: bytes.into(), peer: None }
+        Frame { bytes: bytes.into(), peer: None, shared_len: 0 }
     }
 
     /// Encodes an envelope. Give binary data as `Bytes`: serde writes a `Vec<u8>` as an array of
@@ -89,7 +91,7 @@ impl Frame {
             .map_err(|cause| bad_frame(format!("the payload cannot be encoded: {cause}")))?;
         let header = Header { codec: Some(codec), body_len: sink.len() - HEADER_LEN }.write(limits)?;
         Ok(match sink.finish(&header) {
-            Sunk::InArea(len) => Control::Shared { len }.to_frame(codec),
+            Sunk::InArea(len) => Frame { shared_len: len, ..Control::Shared { len }.to_frame(codec) },
             // Spare capacity would escape the ledger's budget.
             Sunk::Here(bytes) => Frame::new(bytes.into_boxed_slice()),
         })

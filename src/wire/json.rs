@@ -1,14 +1,14 @@
 //! JSON envelopes, held to the same limits as CBOR.
 
-use std::{fmt, iter};
+use std::fmt;
 
 use serde::Deserializer as _;
 use serde::de::{self, DeserializeOwned, MapAccess, Visitor};
 use serde_json::value::RawValue;
+use serde_transcode::Transcoder;
 
-use super::codec::whole_number;
 use super::fields::Fields;
-use super::{Limits, bad_frame};
+use super::{Codec, Limits, bad_frame, typing};
 use crate::Error;
 
 /// Checks that `body` is one well-formed object within `limits`, and notes where its fields are.
@@ -29,46 +29,27 @@ pub(super) fn scan(body: &[u8], limits: Limits) -> Result<usize, Error> {
     count_items(body, limits).map_err(|(_, error)| error)
 }
 
-/// serde_json refuses `5.0` for an integer, which Python writes. So that is tried again as `5`.
+/// serde_json refuses `5.0` for an integer, which Python writes. So what it refuses is tried again as CBOR.
 pub(super) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
-    serde_json::from_slice(body)
-        .or_else(|error| serde_json::from_slice(&with_whole_numbers(body)).map_err(|_| error.to_string()))
-}
-
-fn with_whole_numbers(body: &[u8]) -> Vec<u8> {
-    let (mut rewritten, mut done) = (Vec::with_capacity(body.len()), 0);
-    for (start, byte) in outside_strings(body) {
-        if start >= done && matches!(byte, b'-' | b'0'..=b'9') {
-            let len = body[start..].iter().take_while(|byte| b"0123456789+-.eE".contains(byte)).count();
-            let whole = serde_json::from_slice(&body[start..][..len]).ok().and_then(whole_number);
-            rewritten.extend_from_slice(&body[done..if whole.is_some() { start } else { start + len }]);
-            rewritten.extend(whole.into_iter().flat_map(|whole| whole.to_string().into_bytes()));
-            done = start + len;
-        }
-    }
-    rewritten.extend_from_slice(&body[done..]);
-    rewritten
-}
-
-/// Each byte with its position.
-fn outside_strings(body: &[u8]) -> impl Iterator<Item = (usize, u8)> {
-    let mut bytes = body.iter().copied().enumerate();
-    iter::from_fn(move || {
-        let next = bytes.next()?;
-        while next.1 == b'"'
-            && let Some((_, b'\\')) = bytes.find(|(_, byte)| matches!(byte, b'"' | b'\\'))
-        {
-            bytes.next();
-        }
-        Some(next)
-    })
+    let as_cbor = || {
+        let mut parser = serde_json::Deserializer::from_slice(body);
+        let cbor = Codec::Cbor.to_vec(&Transcoder::new(&mut parser)).ok().filter(|_| parser.end().is_ok())?;
+        typing::decode(&cbor, Codec::Json).ok()
+    };
+    serde_json::from_slice(body).or_else(|error| as_cbor().ok_or_else(|| error.to_string()))
 }
 
 /// Fails with the position at which a limit is passed.
 fn count_items(body: &[u8], limits: Limits) -> Result<usize, (usize, Error)> {
     let (mut depth, mut items) = (0usize, 1);
-    for (position, byte) in outside_strings(body) {
+    let mut bytes = body.iter().enumerate();
+    while let Some((position, byte)) = bytes.next() {
         match byte {
+            b'"' => {
+                while let Some((_, b'\\')) = bytes.find(|(_, byte)| matches!(byte, b'"' | b'\\')) {
+                    bytes.next();
+                }
+            }
             b'[' | b'{' => (depth, items) = (depth + 1, items + 1),
             b']' | b'}' => depth = depth.saturating_sub(1),
             b',' | b':' => items += 1,

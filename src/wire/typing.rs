@@ -13,17 +13,17 @@ use serde::de::{DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer,
 use serde::de::{Unexpected, Visitor};
 use serde::{Deserializer, forward_to_deserialize_any};
 
-use super::Limits;
 use super::cbor::{BREAK, NULL, Scan, UNDEFINED};
-use super::codec::whole_number;
+use super::{Codec, Limits};
 
-/// `bytes` must have passed the scan, which limits their depth and checks their declared lengths.
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    Reader { scan: Scan::of(bytes, Limits::NONE), raw: None }.read()
+/// `bytes` must have passed the scan, which limits their depth and checks their declared lengths. `source` is
+/// the codec that the value was written in.
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8], source: Codec) -> Result<T, String> {
+    Reader { scan: Scan::of(bytes, Limits::NONE), raw: None, source }.read()
 }
 
 pub(super) fn decode_byte_string<T: DeserializeOwned>(content: &[u8]) -> Result<T, String> {
-    Reader { scan: Scan::of(&[], Limits::NONE), raw: Some(content) }.read()
+    Reader { scan: Scan::of(&[], Limits::NONE), raw: Some(content), source: Codec::Cbor }.read()
 }
 
 /// A scalar, or the start of a collection.
@@ -59,6 +59,7 @@ struct Reader<'a> {
     scan: Scan<'a>,
     /// A byte string that is the whole input.
     raw: Option<&'a [u8]>,
+    source: Codec,
 }
 
 impl<'a> Reader<'a> {
@@ -161,6 +162,11 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// The integer that `value` stands for. Past 2⁵³ it may already have been rounded.
+pub(super) fn whole_number(value: f64) -> Option<i64> {
+    (value.fract() == 0.0 && value.abs() < (1u64 << 53) as f64).then_some(value as i64)
+}
+
 fn utf8(text: &[u8]) -> Result<&str, Error> {
     str::from_utf8(text).map_err(|_| Error::custom("it holds text that is not UTF-8"))
 }
@@ -259,7 +265,7 @@ impl<'a> Deserializer<'a> for &mut Reader<'a> {
     }
 
     fn is_human_readable(&self) -> bool {
-        false
+        self.source == Codec::Json
     }
 }
 

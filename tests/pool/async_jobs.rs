@@ -224,3 +224,27 @@ fn an_async_job_that_computes_leaves_those_behind_it_to_other_workers() {
     gate.open();
     assert_eq!(batch.wait(), [Ok(()), Ok(()), Ok(())]);
 }
+
+#[test]
+fn an_async_job_that_is_always_ready_keeps_no_other_out() {
+    /// Raises the signal, and goes on until it has been raised twice.
+    struct Busy(Signal);
+    impl AsyncJob for Busy {
+        type State = ();
+        type Output = ();
+        type Error = Infallible;
+
+        async fn run(self, _: &(), _: &JobContext) -> Result<(), Infallible> {
+            self.0.raise();
+            while self.0.count() < 2 {
+                std::thread::sleep(Duration::from_millis(1));
+                tokio::task::yield_now().await;
+            }
+            Ok(())
+        }
+    }
+    let (pool, started) = (start(one_worker()), Signal::default());
+    let batch = pool.send_batch([(); 2].map(|()| Submit::new_async(Busy(started.clone()))));
+    started.wait_for(2);
+    assert_eq!(batch.wait(), [Ok(()), Ok(())]);
+}

@@ -92,3 +92,21 @@ fn generated_ids_match_inside_the_job_and_differ_across_pools() {
         assert!(ids.insert(pool.submit(Submit::new(Account::open().charge(1)).idempotency_key("k")).unwrap().id()));
     }
 }
+
+#[test]
+fn dropping_a_batch_cancels_the_rest_even_if_dropping_an_output_panics() {
+    let (pool, gate) = (start(one_worker()), Gate::default());
+    let job = |index| {
+        let gate = gate.clone();
+        job_fn(move |_, _| {
+            (index == 1).then(|| gate.pass());
+            Ok::<_, Infallible>(PanicOnDrop)
+        })
+    };
+    let batch = pool.send_batch((0..5).map(job));
+    gate.entered.wait_for(1);
+    drop(batch);
+    gate.open();
+    let stats = drained(&pool);
+    assert_eq!((stats.succeeded, stats.failures["cancelled"], stats.worker_restarts), (1, 4, 0));
+}

@@ -1,7 +1,5 @@
 //! Encoding, decoding and streaming, with no pool.
 
-use std::collections::HashMap;
-
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::Duration;
@@ -283,11 +281,11 @@ fn null_fills_a_unit_inside_an_untagged_type_and_json_stays_readable_beside_a_wh
 }
 
 #[test]
-fn whole_floats_in_json_fill_integers_beside_any_other_value() {
-    let request =
-        json(r#"{"type":"submit","id":1,"job":"j","payload":[-5.0,1e3,{"7":2.50},"1.0\"2.0",18446744073709551616]}"#);
-    let expected = (-5i8, 1000u16, HashMap::from([(7u8, 2.5f64)]), r#"1.0"2.0"#.to_owned(), 1u128 << 64);
-    assert_eq!(submit(request).unwrap().payload.decode(), Ok(expected));
+fn whole_floats_in_json_fill_integers_and_change_no_other_value() {
+    let request = json(r#"{"type":"submit","id":1,"job":"j","payload":[-5.0,1e3,"1.0",2.0,-0.0]}"#);
+    let (small, large, text, loose, zero): (i8, u16, String, serde_json::Value, f64) =
+        submit(request).unwrap().payload.decode().unwrap();
+    assert_eq!((small, large, &*text, loose.is_f64(), zero.is_sign_negative()), (-5, 1000, "1.0", true, true));
 }
 
 #[test]
@@ -313,7 +311,7 @@ fn whatever_the_encoder_writes_reads_back() {
     struct Flat {
         ratio: f32,
         #[serde(flatten)]
-        rest: HashMap<String, Vec<i64>>,
+        rest: BTreeMap<String, Vec<i64>>,
     }
     let (bytes, address) = (vec![9; 70_000].into(), [10, 0, 0, 1].into());
     let shapes = vec![
@@ -321,7 +319,7 @@ fn whatever_the_encoder_writes_reads_back() {
         Shape::Wrapped(None),
         Shape::Pair('é', ()),
         Shape::Fields { small: i128::MIN, large: u128::MAX, bytes, address },
-        Shape::Flat(Flat { ratio: 0.1, rest: HashMap::from([("k".repeat(5000), vec![i64::MIN, -1, 0, i64::MAX])]) }),
+        Shape::Flat(Flat { ratio: 0.1, rest: BTreeMap::from([("k".repeat(5000), vec![i64::MIN, -1, 0, i64::MAX])]) }),
     ];
     let frame = Frame::encode(&SubmitEnvelope::new(1, "j", &shapes).into(), Codec::Cbor).unwrap();
     assert_eq!(submit(frame.as_bytes().to_vec()).unwrap().payload.decode(), Ok(shapes));

@@ -153,6 +153,7 @@ impl Link {
         if self.process.as_ref().is_some_and(|(process, _)| process.poll_exit(cx).is_ready()) {
             self.stop_reading();
         }
+        let reply_before = self.last_reply;
         if let Poll::Ready(broken_by) = self.read_replies(cx) {
             self.bury(broken_by);
             return Poll::Ready(());
@@ -168,7 +169,9 @@ impl Link {
         if self.frozen_at() <= now {
             self.cut("it stopped taking jobs".to_owned());
         }
-        if self.cut_because.is_none() && (self.take_jobs(now) || is_stopped && self.in_flight.is_empty()) {
+        // Only a worker that has just ended a job may spin for the next.
+        let look = if self.last_reply == reply_before { Look::Last } else { Look::First };
+        if self.cut_because.is_none() && (self.take_jobs(look, now) || is_stopped && self.in_flight.is_empty()) {
             return Poll::Ready(());
         }
         self.write(cx);
@@ -283,16 +286,15 @@ impl Link {
     }
 
     /// Says whether the worker is to leave.
-    fn take_jobs(&mut self, mut now: Time) -> bool {
-        let mut look = Look::First;
+    fn take_jobs(&mut self, mut look: Look, mut now: Time) -> bool {
         while self.in_flight.first_key_value().is_none_or(|(_, first)| first.is_async) {
             match self.engine.take(self.seat, mem::replace(&mut look, Look::Last)) {
                 Next::Spin => {
                     self.spinner.spin(|| self.engine.seems_to_have_jobs());
                     now = clock::now();
                 }
-                Next::Run(job) => self.send_job(job, false, usize::MAX, now),
-                Next::Host(job) => self.send_job(job, true, usize::MAX, now),
+                Next::Run(job) => self.send_job(job, false, None, now),
+                Next::Host(job) => self.send_job(job, true, None, now),
                 Next::Leave => return true,
                 Next::Park => break,
                 _ => {}
@@ -310,7 +312,7 @@ impl Link {
             let ahead = self.engine.update(|queue| queue.take_ahead(self.seat, room, now));
             for job in ahead {
                 match self.last_recall <= self.last_reply {
-                    true => self.send_job(job, false, MOST_BYTES_AHEAD.saturating_sub(self.bytes_in_flight), now),
+                    true => self.send_job(job, false, Some(MOST_BYTES_AHEAD.saturating_sub(self.bytes_in_flight)), now),
                     false => self.give_back(job, now),
                 }
             }
@@ -318,22 +320,22 @@ impl Link {
         false
     }
 
-    /// A job whose frame is longer than `room` is recalled instead.
-    fn send_job(&mut self, job: Numbered<SharedTask>, is_async: bool, room: usize, now: Time) {
+    /// A job that is sent ahead has so much `room`, and is recalled instead if its frame is longer.
+    fn send_job(&mut self, job: Numbered<SharedTask>, is_async: bool, room: Option<usize>, now: Time) {
         let id = self.next_id;
-        // A frame in the area could not be recalled.
-        let area = self.memory.as_ref().filter(|_| room == usize::MAX).map(|memory| memory as &dyn Area);
+        // A frame that is not sent after all would never free the area.
+        let area = self.memory.as_ref().filter(|_| room.is_none()).map(|memory| memory as &dyn Area);
         let packed =
             job.task.remote().pack(&Turn::new(&self.engine, self.seat, job.number, Some(now)), id, self.codec, area);
         let checked = packed.and_then(|frame| {
             let header = frame.as_bytes().first_chunk().expect("a frame begins with its header");
-            Ok((frame_len(header, Limits::NONE.with_bytes(self.longest_body))?, frame))
+            Ok((frame_len(header, Limits::NONE.with_bytes(self.longest_body))? + frame.shared_len, frame))
         });
         let (len, frame) = match checked {
             Ok(checked) => checked,
             Err(error) => return self.conclude(job, Err((error, None)), now),
         };
-        if len > room {
+        if room.is_some_and(|room| len > room) {
             job.task.remote().unpack(&self.engine, self.seat);
             self.last_recall = clock::now();
             return self.give_back(job, now);
