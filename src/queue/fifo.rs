@@ -258,5 +258,7 @@ mod tests {
             assert!(fifo.rows.len() <= 2 * fifo.len() && fifo.rows.len() == fifo.len() + fifo.holes);
         }
         assert_eq!(fifo.rows.capacity(), KEPT_CAPACITY);
+        fifo.remove(terms(99_999).ticket).unwrap();
+        assert_eq!((fifo.rows.len(), fifo.holes), (1, 0));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::rule_tests::{NOW, ending, offer, queue, terms, two_workers};
+use super::rule_tests::{NOW, ending, offer, offer_with, queue, terms, two_workers};
 use super::*;
 
 #[test]
@@ -36,6 +36,13 @@ fn a_standby_takes_over_only_from_a_lead_that_is_held_up() {
     assert_eq!(queue.take(1, Time(NOW.0 + 100_000), Look::Again), Next::Nap);
     assert!(matches!(queue.take(1, Time(NOW.0 + 100_001), Look::Again), Next::Run(_)));
     assert!(!queue.allowance().is_imminent);
+}
+
+#[test]
+fn a_standby_takes_a_job_that_is_aimed_at_it() {
+    let mut queue = with_a_lead(1);
+    offer_with(&mut queue, 1, Needs { owner: Owner::Worker(1), ..Needs::default() });
+    assert!(matches!(queue.take(1, NOW, Look::Again), Next::Run(_)));
 }
 
 #[test]

@@ -35,7 +35,7 @@ pub(super) fn offer(queue: &mut Queue<()>, number: u64) {
     offer_with(queue, number, Needs::default());
 }
 
-fn offer_with(queue: &mut Queue<()>, number: u64, needs: Needs) {
+pub(super) fn offer_with(queue: &mut Queue<()>, number: u64, needs: Needs) {
     queue.offer(Entry { terms: terms(number), task: () }, needs, Route::default()).unwrap();
     queue.settle();
 }
@@ -238,4 +238,89 @@ fn idle_workers_retire_down_to_the_minimum_and_then_need_no_timer() {
     [0, 1].into_iter().for_each(|seat| _ = queue.take(seat, NOW, Look::Last));
     let due = [1500, 2000].map(|now| queue.retire_idle(Duration::from_micros(1), Time(now)));
     assert_eq!((due, queue.crew.size()), ([Time(2000), Time::NEVER], 1));
+}
+
+#[test]
+fn work_calls_the_supervisor_of_a_pool_that_was_idle_and_lasts_until_the_job_ends() {
+    let (mut queue, mut seen) = (full_queue(0, |_| ()), 0);
+    assert_eq!([(); 2].map(|()| queue.watch_activity(&mut seen)), [true, true]);
+    queue.finish(0, ending(0, NOW..NOW));
+    assert!(!queue.watch_activity(&mut seen));
+    queue.offer(Entry { terms: terms(1), task: () }, Needs::default(), Route::default()).unwrap();
+    assert!(queue.settle().iter().any(|effect| matches!(effect, Effect::Supervise)));
+}
+
+#[test]
+fn a_worker_is_hired_only_for_a_job_that_none_is_coming_for() {
+    let mut queue = queue(|_| ());
+    let sizes = [0, 1].map(|number| {
+        offer(&mut queue, number);
+        queue.crew.size()
+    });
+    assert_eq!(sizes, [1, 2]);
+}
+
+#[test]
+fn a_seat_that_is_backing_off_goes_first_and_does_not_stand_for_the_minimum() {
+    let mut queue = two_workers();
+    queue.resize(1..=2);
+    queue.worker_failed_to_start(0, "no", NOW);
+    queue.take(1, NOW, Look::Last);
+    assert_eq!((queue.retire_idle(Duration::ZERO, NOW), queue.crew.size()), (Time::NEVER, 2));
+    queue.scale_to(1);
+    queue.worker_backing_off(0);
+    assert_eq!([0, 1].map(|seat| queue.crew[seat].duty), [Duty::Vacant, Duty::Parked]);
+}
+
+#[test]
+fn with_no_capacity_a_job_needs_a_free_place_on_a_worker() {
+    let admits = |needs: Needs| {
+        let mut queue = two_workers();
+        (queue.settings.jobs, queue.settings.async_jobs_per_worker) = (0, 2);
+        let admit = |&number: &u64| {
+            let verdict = queue.offer(Entry { terms: terms(number), task: () }, needs, Route::default());
+            let (owner, seat) = (queue.needs_of(terms(number).ticket).owner, number as usize % 2);
+            queue.take(seat, NOW, Look::First);
+            verdict.is_ok() && (owner == needs.owner || seat == 1)
+        };
+        (0..9).take_while(admit).count()
+    };
+    let chosen = Needs { owner: Owner::Worker(0), owner_is_preference: true, ..Needs::default() };
+    assert_eq!([Needs { is_async: true, ..Needs::default() }, chosen].map(admits), [4, 2]);
+}
+
+#[test]
+fn a_family_makes_way_for_another_tenant_but_not_for_its_own() {
+    let tenant = |name| Owner::Tenant(KeyDigest([name; 16]));
+    let is_wanted = |owner| {
+        let mut queue = queue(|settings| settings.max_workers = Some(1));
+        offer_with(&mut queue, 0, Needs { owner: tenant(1), ..Needs::default() });
+        queue.take(0, NOW, Look::First);
+        offer_with(&mut queue, 1, Needs { owner, ..Needs::default() });
+        queue.is_wanted_elsewhere(0)
+    };
+    assert_eq!([tenant(1), tenant(2), Owner::Shared].map(is_wanted), [false, true, true]);
+}
+
+#[test]
+fn a_wait_for_room_is_a_deadlock_unless_a_delay_will_make_some() {
+    for not_before in [None, Some(Time(5000))] {
+        let mut queue = two_workers();
+        (queue.settings.jobs, queue.settings.overflow) = (1, Overflow::Wait);
+        let chained = Needs { ordering_key: Some(KeyDigest::default()), ..Needs::default() };
+        offer_with(&mut queue, 0, chained);
+        [0, 1].into_iter().for_each(|seat| _ = queue.take(seat, NOW, Look::Last));
+        offer_with(
+            &mut queue,
+            1,
+            if not_before.is_some() { Needs { not_before, ..Needs::default() } } else { chained },
+        );
+        for (number, needs) in [(2, chained), (3, Needs::default())] {
+            let route = Route { can_wait: true, ..Route::default() };
+            queue.offer(Entry { terms: terms(number), task: () }, needs, route).unwrap();
+        }
+        queue.begin_wait(0, None, Place::Job(terms(3).ticket), terms(3).ticket);
+        let is_deadlock = queue.settle().iter().any(|effect| matches!(effect, Effect::Deadlock(_)));
+        assert_eq!(is_deadlock, not_before.is_none());
+    }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
+use std::time::Instant;
 
 use actix::{ActorContext, Handler, Message};
 use actix_workpool::{
@@ -261,4 +262,19 @@ fn a_dead_supervisor_still_restarts_workers() {
     assert_eq!(code(pool.send(Account::open().charge(-1)).wait()), "panicked");
     assert_eq!(pool.run(|| 1).wait(), Ok(1));
     assert_eq!(tree(&pool).supervisor.restarts, 1);
+}
+
+#[test]
+fn failed_starts_are_ever_further_apart() {
+    let (attempts, times) = std::sync::mpsc::channel();
+    let is_first = AtomicBool::new(true);
+    let factory = move || {
+        _ = attempts.send(Instant::now());
+        if is_first.swap(false, SeqCst) { Ok(()) } else { Err("down") }
+    };
+    let pool = one_worker().start_with(factory).wait().unwrap();
+    pool.restart_worker(0).unwrap();
+    let failures: Vec<_> = times.iter().skip(1).take(4).collect();
+    // Jitter takes up to half off 25, 50 and 100 ms.
+    assert!(failures.windows(2).zip([12, 24, 49]).all(|(pair, least)| (pair[1] - pair[0]).as_millis() >= least));
 }
