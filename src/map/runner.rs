@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::fmt::{Debug, Display};
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 
 use super::ItemError;
 use super::board::{Batch, Board};
@@ -124,8 +124,15 @@ impl Runner {
     }
 }
 
-/// How many helpers are at work, or `CLOSED` once the lead takes no more.
-type AtWork = Arc<AtomicUsize>;
+/// What a lead and its helpers know of each other.
+#[derive(Default)]
+struct Crew {
+    /// How many helpers are at work, or `CLOSED` once the lead takes no more.
+    at_work: AtomicUsize,
+    /// The lead sets this and then looks at the board. A helper gives items back and then reads it.
+    lead_is_idle: AtomicBool,
+}
+
 const CLOSED: usize = usize::MAX;
 
 impl<I, T, E, S> Work<I, T, E, S>
@@ -139,7 +146,8 @@ where
     /// If it `may_pause`, it also returns when its worker is wanted and no helper can make way.
     pub(super) fn lead(self: &Arc<Self>, may_pause: bool, state: &mut S, cx: &JobContext<S>) -> ControlFlow<()> {
         let runners = here::get().map_or(1, |here| here.engine.update(|queue| *queue.size_range().end()));
-        let (mut runner, at_work) = (Runner::new(runners), AtWork::default());
+        let (mut runner, crew) = (Runner::new(runners), Arc::<Crew>::default());
+        let Crew { at_work, lead_is_idle } = &*crew;
         let mut helpers: Vec<Child<Helper<I, T, E, S>>> = Vec::new();
         let mut may_spawn = runners > 1;
         loop {
@@ -147,7 +155,7 @@ where
             // Beyond those at work, so that one that makes way is replaced while the lead is in a long item.
             let wanted = (runners - 1).min(unclaimed.saturating_sub(1)) + at_work.load(Ordering::Relaxed);
             while may_spawn && helpers.len() < wanted {
-                helpers.push(cx.spawn(Helper { work: self.clone(), at_work: at_work.clone(), runners }));
+                helpers.push(cx.spawn(Helper { work: self.clone(), crew: crew.clone(), runners }));
             }
             if unclaimed > 0 {
                 runner.run_batch(self, state, cx);
@@ -155,7 +163,12 @@ where
             } else if helpers.is_empty() {
                 return ControlFlow::Break(());
             } else if !helpers.iter().any(Child::has_ended) {
-                family::advance(state, cx);
+                lead_is_idle.store(true, Ordering::Relaxed);
+                fence(Ordering::SeqCst);
+                if cx.is_cancelled() || self.board.unclaimed() == 0 {
+                    family::advance(state, cx);
+                }
+                lead_is_idle.store(false, Ordering::Relaxed);
             }
             for helper in helpers.extract_if(.., |helper| helper.has_ended()).collect::<Vec<_>>() {
                 // Too deep for helpers, the lead does it all.
@@ -171,7 +184,7 @@ where
 
 struct Helper<I, T, E, S> {
     work: Arc<Work<I, T, E, S>>,
-    at_work: AtWork,
+    crew: Arc<Crew>,
     runners: usize,
 }
 
@@ -181,13 +194,20 @@ impl<I: Send + 'static, T: Send + 'static, E: Send + 'static, S: 'static> Job fo
     type Error = Infallible;
 
     fn run(self, state: &mut S, cx: &JobContext<S>) -> Result<(), Infallible> {
-        if self.at_work.fetch_update(Ordering::AcqRel, Ordering::Relaxed, |count| count.checked_add(1)).is_ok() {
+        let Crew { at_work, lead_is_idle } = &*self.crew;
+        if at_work.fetch_update(Ordering::AcqRel, Ordering::Relaxed, |count| count.checked_add(1)).is_ok() {
             let (mut runner, may_make_way) = (Runner::new(self.runners), family::is_outermost_helper());
-            // One that gives items back returns, so that a lead which has run out of them wakes up.
-            while matches!(runner.run_batch(&self.work, state, cx), Ran::Batch)
-                && !(may_make_way && runner.is_wanted_elsewhere())
-            {}
-            self.at_work.fetch_sub(1, Ordering::AcqRel);
+            let goes_on = |ran| match ran {
+                Ran::Batch => true,
+                // Returning wakes an idle lead. A busy one could not replace this helper until its item ends.
+                Ran::GaveBack => {
+                    fence(Ordering::SeqCst);
+                    !lead_is_idle.load(Ordering::Relaxed)
+                }
+                Ran::Nothing => false,
+            };
+            while goes_on(runner.run_batch(&self.work, state, cx)) && !(may_make_way && runner.is_wanted_elsewhere()) {}
+            at_work.fetch_sub(1, Ordering::AcqRel);
         }
         Ok(())
     }

@@ -96,6 +96,22 @@ fn a_fallible_map_stops_early_and_reports_the_lowest_index() {
 }
 
 #[test]
+fn the_other_worker_finishes_a_skewed_map_while_one_is_in_a_long_item() {
+    let (pool, last_ran) = (workers(2), Signal::default());
+    let outcome = pool.map(0..10_000, move |n| {
+        match n {
+            0 => last_ran.wait_for(1),
+            9_999 => last_ran.raise(),
+            // Dear enough to make a batch overdue.
+            _ if n % 500 == 0 => std::thread::sleep(std::time::Duration::from_millis(1)),
+            _ => {}
+        }
+        n
+    });
+    assert_eq!(outcome.wait(), Ok((0..10_000).collect()));
+}
+
+#[test]
 fn a_panic_fails_the_map_and_drops_every_item() {
     let (pool, token) = (workers(3), Arc::new(()));
     let items: Vec<_> = (0..50_000).map(|n| (n, token.clone())).collect();
